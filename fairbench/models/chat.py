@@ -43,6 +43,18 @@ class Chat(Protocol):
         """Only the generated text, up to and including `stop`. Each row has its own seed."""
         ...
 
+    def complete(
+        self,
+        texts: Sequence[str],
+        seeds: Sequence[int],
+        *,
+        max_new_tokens: int,
+        temperature: float,
+        stop: str | None = None,
+    ) -> list[str]:
+        """As `reply`, for raw text with no chat template, under the checkpoint's own sampling."""
+        ...
+
     def choose(
         self, conversations: Sequence[Conversation], options: Sequence[str]
     ) -> list[list[float] | None]:

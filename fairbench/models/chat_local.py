@@ -3,22 +3,35 @@
 import math
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.models.chat import Conversation
 from fairbench.models.chat_template import ChatTemplate
+from fairbench.models.control_tokens import defuse
 from fairbench.models.devices import Batcher
 from fairbench.models.llm import ChatOptions
 from fairbench.models.shared_prefix import MODEL_TYPES, SharedPrefixDecoder, Steer, Tokens
 
-# transformers' default. A checkpoint's own sampling settings are not used: some are in effect
-# greedy (top_k 1), which would give every seed the same reply.
+# transformers' default. `reply` does not use a checkpoint's own sampling settings: some are in
+# effect greedy (top_k 1), which would give every seed the same reply.
 TOP_K = 50
+
+
+@dataclass(frozen=True)
+class _Sampling:
+    """A `top_k` of 0 keeps every token."""
+
+    top_k: int = TOP_K
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
 
 
 class LocalChat:
@@ -44,8 +57,10 @@ class LocalChat:
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self._ends = {token for token in ends if token is not None} | self._template.turn_end()
 
-    def token_ids(self, conversation: Conversation) -> Tokens:
-        """A conversation without images, up to where the model starts to write."""
+    def token_ids(self, conversation: Conversation | str) -> Tokens:
+        """A conversation without images, or raw text, up to where the model starts to write."""
+        if isinstance(conversation, str):
+            return tuple(self.tokenizer.encode(defuse(conversation, self.tokenizer)))
         return self._template.token_ids(conversation)
 
     def reply(
@@ -57,9 +72,46 @@ class LocalChat:
         temperature: float,
         stop: str | None = None,
     ) -> list[str]:
+        return self._write(conversations, seeds, max_new_tokens, temperature, stop, _Sampling())
+
+    def complete(
+        self,
+        texts: Sequence[str],
+        seeds: Sequence[int],
+        *,
+        max_new_tokens: int,
+        temperature: float,
+        stop: str | None = None,
+    ) -> list[str]:
+        return self._write(texts, seeds, max_new_tokens, temperature, stop, self._own_sampling)
+
+    @cached_property
+    def _own_sampling(self) -> _Sampling:
+        """What a plain `generate` takes from the checkpoint's generation config."""
+        config = self.model.generation_config
+        given = {field.name: getattr(config, field.name, None) for field in fields(_Sampling)}
+        own = _Sampling(**{name: value for name, value in given.items() if value is not None})
+        if own.top_k == 1 or own.top_p <= 0.01:
+            note(
+                f"Warning: the LLM's own sampling (top_k {own.top_k}, top_p {own.top_p:g}) is in "
+                "effect greedy, so all seeds of a prompt get the same reply."
+            )
+        return own
+
+    def _write(
+        self,
+        conversations: Sequence[Conversation | str],
+        seeds: Sequence[int],
+        max_new_tokens: int,
+        temperature: float,
+        stop: str | None,
+        sampling: _Sampling,
+    ) -> list[str]:
         def write(batch: Sequence[int], run: Callable[[Steer], None]) -> list[str]:
             dice = [random.Random(seeds[number]) for number in batch]
             written: list[list[int]] = [[] for _ in batch]
+            penalises = sampling.repetition_penalty != 1
+            read = [self.token_ids(conversations[number]) for number in batch if penalises]
 
             def extend(row: int, token: int) -> int | None:
                 if token in self._ends:
@@ -70,7 +122,11 @@ class LocalChat:
                 return None if stopped or len(written[row]) >= max_new_tokens else token
 
             def steer(rows: Sequence[int], logits: Tensor) -> list[int | None]:
-                tokens = _sample(logits, temperature, [dice[row].random() for row in rows])
+                if penalises:
+                    seen = [{*read[row], *written[row]} for row in rows]
+                    logits = _penalised(logits, seen, sampling.repetition_penalty)
+                throws = [dice[row].random() for row in rows]
+                tokens = _sample(logits, temperature, throws, sampling.top_k, sampling.top_p)
                 return [extend(row, token) for row, token in zip(rows, tokens, strict=True)]
 
             run(steer)
@@ -116,17 +172,19 @@ class LocalChat:
 
     def _in_batches(
         self,
-        conversations: Sequence[Conversation],
+        conversations: Sequence[Conversation | str],
         steps: int,
         work: Callable[[Sequence[int], Callable[[Steer], None]], list[Any]],
     ) -> list[Any]:
         """Give `work` the numbers of a batch's conversations, and a way to decode that batch."""
         order = list(range(len(conversations)))
-        pictured = any(message.image is not None for turns in conversations for message in turns)
+        chats = [turns for turns in conversations if not isinstance(turns, str)]
+        pictured = any(message.image is not None for turns in chats for message in turns)
         prompts: list[Tokens] = []
         if not pictured:
-            known = {turns: self.token_ids(turns) for turns in set(map(tuple, conversations))}
-            prompts = [known[tuple(turns)] for turns in conversations]
+            keys = [turns if isinstance(turns, str) else tuple(turns) for turns in conversations]
+            known = {key: self.token_ids(key) for key in set(keys)}
+            prompts = [known[key] for key in keys]
             self._require_room(max(map(len, prompts), default=0) + steps)
             # Like lengths together waste little on padding; equal prompts are then read once.
             order.sort(key=lambda number: (len(prompts[number]), prompts[number]))
@@ -134,8 +192,10 @@ class LocalChat:
         def decode(batch: Sequence[int], steer: Steer) -> None:
             if self._decoder and not pictured:
                 self._decoder.run([prompts[number] for number in batch], steer, steps)
+            elif chats:
+                self._generate(self._template.padded([chats[i] for i in batch]), steer, steps)
             else:
-                self._generate([conversations[number] for number in batch], steer, steps)
+                self._generate(self._padded([prompts[number] for number in batch]), steer, steps)
 
         batcher: Batcher[int, Any] = Batcher(
             lambda batch: work(batch, lambda steer: decode(batch, steer)), self._batch_size
@@ -144,10 +204,17 @@ class LocalChat:
         self._batch_size = batcher.size
         return [results[number] for number in range(len(order))]
 
-    def _generate(self, conversations: Sequence[Conversation], steer: Steer, steps: int) -> None:
+    def _padded(self, prompts: Sequence[Tokens]) -> transformers.BatchFeature:
+        width, filler = max(map(len, prompts)), self._template.padding
+        inputs = {
+            "input_ids": [[filler] * (width - len(row)) + list(row) for row in prompts],
+            "attention_mask": [[0] * (width - len(row)) + [1] * len(row) for row in prompts],
+        }
+        return transformers.BatchFeature(inputs, tensor_type="pt")
+
+    def _generate(self, inputs: transformers.BatchFeature, steer: Steer, steps: int) -> None:
         """For images and for other architectures: stock `generate`, told what to pick."""
-        inputs = self._template.padded(conversations)
-        rows = list(range(len(conversations)))
+        rows = list(range(len(inputs["input_ids"])))
 
         def pick(ids: Tensor, logits: Tensor) -> Tensor:
             tokens = dict(zip(rows, steer(rows, logits[rows]), strict=True)) if rows else {}
@@ -186,10 +253,24 @@ class LocalChat:
             raise ValueError(f"the LLM reads {self._context} tokens, and this needs {tokens}")
 
 
-def _sample(logits: Tensor, temperature: float, dice: list[float]) -> list[int]:
+def _penalised(logits: Tensor, seen: Sequence[set[int]], penalty: float) -> Tensor:
+    # A row is padded with one of its own tokens, which is penalised once all the same.
+    width = max(map(len, seen))
+    ids: Any = torch.tensor([[*row, *[min(row)] * (width - len(row))] for row in seen])
+    processor: Any = transformers.RepetitionPenaltyLogitsProcessor(float(penalty))
+    return processor(ids.to(logits.device), logits)
+
+
+def _sample(
+    logits: Tensor, temperature: float, dice: list[float], top_k: int = TOP_K, top_p: float = 1.0
+) -> list[int]:
     """Each row's token depends only on its own logits and its own throw of the dice."""
-    best, tokens = logits.topk(min(TOP_K, logits.shape[1]) if temperature else 1)
-    totals = _finite((best.cpu().double() / (temperature or 1)).softmax(-1)).cumsum(-1)
+    best, tokens = logits.topk(min(top_k or logits.shape[1], logits.shape[1]) if temperature else 1)
+    scores = best.cpu().double() / (temperature or 1)
+    if top_p < 1:
+        nucleus: Any = transformers.TopPLogitsWarper(top_p)
+        scores = nucleus(None, scores)
+    totals = _finite(scores.softmax(-1)).cumsum(-1)
     places = (totals[:, :-1] <= torch.tensor(dice, dtype=totals.dtype)[:, None]).sum(-1)
     return tokens.cpu().gather(1, places[:, None])[:, 0].tolist()
 

@@ -5,9 +5,10 @@ import io
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from threading import Event
 from typing import Any
@@ -66,7 +67,7 @@ class ServerChat:
         def ask(number: int) -> str:
             text, _ = self._wishing(
                 _SAMPLING if temperature else {},
-                conversations[number],
+                partial(self._chat, conversations[number]),
                 max_tokens=max_new_tokens,
                 temperature=temperature,
                 seed=seeds[number] % 2**31,
@@ -75,6 +76,28 @@ class ServerChat:
 
         return self._concurrently(ask, len(conversations))
 
+    def complete(
+        self,
+        texts: Sequence[str],
+        seeds: Sequence[int],
+        *,
+        max_new_tokens: int,
+        temperature: float,
+        stop: str | None = None,
+    ) -> list[str]:
+        # No top-k or top-p is sent, so the server's apply. In vLLM those are the checkpoint's.
+        def ask(number: int) -> str:
+            text, _ = self._wishing(
+                _SAMPLING if temperature else {},
+                partial(self._completion, texts[number]),
+                max_tokens=max_new_tokens,
+                temperature=temperature,
+                seed=seeds[number] % 2**31,
+            )
+            return "".join(text.partition(stop)[:2]) if stop else text
+
+        return self._concurrently(ask, len(texts))
+
     def choose(
         self, conversations: Sequence[Conversation], options: Sequence[str]
     ) -> list[list[float] | None]:
@@ -82,9 +105,8 @@ class ServerChat:
 
         def ask(number: int) -> list[float] | None:
             room = 8 + max(map(len, names)) + len(split_prefill(conversations[number])[1])
-            text, tokens = self._wishing(
-                _LOGPROBS, conversations[number], max_tokens=room, temperature=0, seed=0
-            )
+            send = partial(self._chat, conversations[number])
+            text, tokens = self._wishing(_LOGPROBS, send, max_tokens=room, temperature=0, seed=0)
             if shares := _from_logprobs(tokens, names):
                 return shares
             parsed = _from_text(text, names)
@@ -99,22 +121,29 @@ class ServerChat:
         return answers
 
     def _wishing(
-        self, extras: dict[str, Any], conversation: Conversation, **request: Any
+        self, extras: dict[str, Any], send: Callable[..., tuple[str, list[Any]]], **request: Any
     ) -> tuple[str, list[Any]]:
         """Send `extras` too, unless this server has turned out to reject them."""
         if self._unwelcome.isdisjoint(extras):
             # A rejection is of either the extras or the conversation: going without tells which.
             with suppress(_Rejected):
-                return self._complete(conversation, **request, extra_body=extras)
-        answer = self._complete(conversation, **request)
+                return send(**request, extra_body=extras)
+        answer = send(**request)
         self._unwelcome.update(extras)
         return answer
 
-    def _complete(self, conversation: Conversation, **request: Any) -> tuple[str, list[Any]]:
+    def _completion(self, text: str, **request: Any) -> tuple[str, list[Any]]:
+        with self._answering("completion"):
+            response = self._client.completions.create(
+                model=self._options.model, prompt=_defused(text), **request
+            )
+            return response.choices[0].text or "", []
+
+    def _chat(self, conversation: Conversation, **request: Any) -> tuple[str, list[Any]]:
         """The text that follows the prefill, and its tokens' log-probabilities if there are any."""
         turns, prefill = split_prefill(conversation)
         messages: Any = [_message(turn) for turn in _asking_for(prefill, turns)]
-        try:
+        with self._answering("chat completion"):
             response = self._client.chat.completions.create(
                 model=self._options.model, messages=messages, **request
             )
@@ -122,21 +151,26 @@ class ServerChat:
             text = choice.message.content or ""
             tokens = list(getattr(choice.logprobs, "content", None) or [])
             opening = re.match(r"\s*" + re.escape(prefill), text) if prefill else None
-        except openai.APIError as error:
-            # Not chained: the cause may quote the key.
-            raise self._explained(error) from None
-        except (AttributeError, IndexError, TypeError, ValueError):
-            raise InputError(
-                f"{self._url} did not answer with a chat completion.\n"
-                "Name the server's OpenAI-compatible address, which usually ends in /v1."
-            ) from None
         skipped = opening.end() if opening else 0
         read = 0
         while tokens and read < skipped:
             read += len(tokens.pop(0).token)
         return text[skipped:], tokens
 
-    def _explained(self, error: openai.APIError) -> Exception:
+    @contextmanager
+    def _answering(self, kind: str) -> Iterator[None]:
+        try:
+            yield
+        except openai.APIError as error:
+            # Not chained: the cause may quote the key.
+            raise self._explained(error, kind) from None
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise InputError(
+                f"{self._url} did not answer with a {kind}.\n"
+                "Name the server's OpenAI-compatible address, which usually ends in /v1."
+            ) from None
+
+    def _explained(self, error: openai.APIError, kind: str) -> Exception:
         """An InputError where every request would fail; else an error for this one alone."""
         said = str(error).replace(self._key, "[key]") if self._key else str(error)
         said = f"The LLM server at {self._url}: {first_line(Exception(said))}"
@@ -148,7 +182,8 @@ class ServerChat:
         if status < 400:
             return InputError(f"{self._url} redirects elsewhere. Name the final address.")
         if status in (404, 405):
-            return InputError(f"{said}\nCheck the URL, and that it serves {self._options.model}.")
+            served = self._options.model + (" at /completions" if kind == "completion" else "")
+            return InputError(f"{said}\nCheck the URL, and that it serves {served}.")
         if status in (429, 502, 503, 504):
             return InputError(f"{said}\nResume when it is less busy, or lower the batch size.")
         return _Rejected(said) if status < 500 else RuntimeError(said)

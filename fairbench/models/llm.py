@@ -112,6 +112,21 @@ class LazyChat:
             conversations, seeds, max_new_tokens=max_new_tokens, temperature=temperature, stop=stop
         )
 
+    def complete(
+        self,
+        texts: Sequence[str],
+        seeds: Sequence[int],
+        *,
+        max_new_tokens: int,
+        temperature: float,
+        stop: str | None = None,
+    ) -> list[str]:
+        if not texts:
+            return []
+        return self._loaded().complete(
+            texts, seeds, max_new_tokens=max_new_tokens, temperature=temperature, stop=stop
+        )
+
     def choose(
         self, conversations: Sequence[Conversation], options: Sequence[str]
     ) -> list[list[float] | None]:
