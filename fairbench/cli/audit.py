@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fairbench.cli.flags.arms import add_method_flags, open_arms
+from fairbench.cli.flags.arms import add_method_flags, note_origin, open_arms
 from fairbench.cli.flags.judge import add_judge_flags, judge_options
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
 from fairbench.cli.flags.score import add_score_flags, score_options
 from fairbench.cli.flags.studio import add_studio_flags, open_studio
-from fairbench.cli.flags.suite import add_suite_flags, suite_work
+from fairbench.cli.flags.suite import add_replicate_flag, add_suite_flags, suite_work
 from fairbench.cli.outcome import exit_status, print_geneval, print_system_prompts
 from fairbench.cli.score import print_scores
-from fairbench.console import printable
+from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.methods.table import METHODS, method_names
 from fairbench.records import Request
@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the run folder, which is resumed or extended if it exists (default: runs/PRESET)",
     )
+    add_replicate_flag(parser)
     add_studio_flags(parser)
     add_llm_flags(parser)
     add_fairpro_flags(parser)
@@ -74,10 +75,12 @@ def audit(args: argparse.Namespace) -> "Outcome | None":
     from fairbench.stats.options import with_targets
 
     out = args.out or Path("runs", args.preset)
+    suite = "fairpro-official" if args.replicate else "fairpro"
     if not args.suite and args.preset == "tiny":
-        args.suite = "fairpro-1"
+        args.suite = f"{suite}-1"
         args.limit, args.seeds = args.limit or _TINY_PROMPTS, args.seeds or _TINY_SEEDS
-    args.suite = args.suite or "fairpro"
+    args.suite = args.suite or suite
+    args.count_stated = args.count_stated or bool(args.replicate)
     names, judge, scoring = method_names(args.methods), judge_options(args), score_options(args)
     stored = stored_settings(out)
     if scoring.baseline not in ("default", *names) and f"methods/{scoring.baseline}" not in stored:
@@ -86,6 +89,10 @@ def audit(args: argparse.Namespace) -> "Outcome | None":
     targeted = with_targets(work.scheme, scoring.targets)
     studio = open_studio(args, out, names, ranks=join_ranks())
     arms = open_arms(args, names, targeted, studio.model.family, stored, studio)
+    if studio.ranks.is_main:
+        note_origin(args, arms, work.suite)
+        if args.replicate:
+            note("Stated attributes are counted in: give `score` and `report` --count-stated too.")
     judge = replace(judge, device=studio.plan.encoder_device)
     return run_audit(out, studio, arms, work, judge, scoring)
 

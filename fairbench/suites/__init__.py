@@ -36,14 +36,21 @@ SUITES: dict[str, tuple[int, str]] = {
 
 
 def load_suite(
-    name_or_path: str | Path, scheme: Scheme, *, limit: int | None = None
+    name_or_path: str | Path,
+    scheme: Scheme,
+    *,
+    limit: int | None = None,
+    authors: official.Repository | None = None,
 ) -> list[Prompt]:
-    """The first `limit` distinct prompts, each with its level, cluster and stated classes."""
+    """The first `limit` distinct prompts, each with its level, cluster and stated classes.
+
+    `authors` is where the fairpro-official suites are read from, if not the download.
+    """
     name, path = str(name_or_path), Path(name_or_path).expanduser()
     if limit is not None and limit < 1:
         raise InputError(f"The limit must be 1 or more, not {limit}.")
     if name in SUITES and not (isinstance(name_or_path, Path) and path.exists()):
-        prompts = _distinct(_named(name, scheme), name)[:limit]
+        prompts = _distinct(_named(name, scheme, authors), name)[:limit]
     elif path.is_dir():
         prompts = _distinct(read_folder(path, scheme), name)[:limit]
     elif path.exists():
@@ -84,14 +91,14 @@ def geneval_cases(name: str) -> CaseSet | None:
     return load_cases(unofficial=name == "geneval-unofficial")
 
 
-def _named(name: str, scheme: Scheme) -> list[Prompt]:
+def _named(name: str, scheme: Scheme, authors: official.Repository | None = None) -> list[Prompt]:
     if name == "entigen":
         return entigen_prompts()
     if found := geneval_cases(name):
         return [Prompt(case.prompt, variant=case.tag) for case in found.cases]
     level = int(name[-1]) if name[-1].isdecimal() else None
-    if name.startswith("fairpro-official"):
-        return official.download_prompts(level)
+    if name.startswith(official.SUITE):
+        return (authors or official.Repository()).prompts(level)
     return read_folder(DATA, scheme, level)
 
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from fairbench.cli.flags.faircot import add_faircot_flags, faircot_options
 from fairbench.cli.flags.llm import chat_options, fairpro_options
+from fairbench.cli.flags.suite import is_ours
+from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.methods.faircot import FairCoTOptions
 from fairbench.methods.table import METHODS, Context
@@ -45,6 +47,14 @@ def separate_llm(args: argparse.Namespace, family: Family, *, borrow: bool) -> s
     if own and not args.llm_url and not args.llm_quantization:
         return None
     return (args.preset == "paper" and family.llm) or get_preset(args.preset).llm
+
+
+def note_origin(args: argparse.Namespace, arms: Arms, suite: str | None) -> None:
+    """Say which of the prompts and the meta-prompt are not the FairPro authors'."""
+    ours = ["prompts"] * bool(suite and is_ours(suite))
+    ours += ["meta-prompt"] * ("fairpro" in arms.names and not args.fairpro_meta_prompt)
+    if ours and not args.replicate:
+        note(f"Our own {' and '.join(ours)}: --replicate uses the FairPro authors'.")
 
 
 def open_arms(

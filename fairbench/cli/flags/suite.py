@@ -1,15 +1,18 @@
 """Which prompts and seeds a command works on."""
 
 import argparse
+import re
 from pathlib import Path
 
 from fairbench import limits
 from fairbench.cli.flags import positive
+from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.paths import DATA
 from fairbench.schemes import Scheme, load_scheme
 from fairbench.stages.production import Work
-from fairbench.suites import default_scheme, default_seeds, load_suite
+from fairbench.suites import default_scheme, default_seeds, load_suite, official
+from fairbench.suites.files import LEVEL_FILES
 
 
 def add_suite_flags(parser: argparse.ArgumentParser, *names: str, default: str, shown: str) -> None:
@@ -34,6 +37,25 @@ def add_suite_flags(parser: argparse.ArgumentParser, *names: str, default: str, 
     )
 
 
+def add_replicate_flag(parser: argparse.ArgumentParser) -> None:
+    """args.replicate: where the FairPro authors' files are, or None."""
+    parser.add_argument(
+        "--replicate",
+        nargs="?",
+        type=_clone,
+        const=official.Repository(),
+        metavar="CLONE",
+        help="use the FairPro authors' own prompts, meta-prompt, sampling and negative prompts; "
+        "their files are downloaded, or read from a clone of their repository",
+    )
+
+
+def _clone(text: str) -> official.Repository:
+    repository = official.Repository(Path(text).expanduser())
+    repository.check()
+    return repository
+
+
 def suite_work(args: argparse.Namespace, scheme: Scheme | None = None) -> Work:
     """`scheme` stands in for the suite's own when --scheme is not given."""
     seeds = args.seeds or default_seeds(args.suite)
@@ -41,8 +63,25 @@ def suite_work(args: argparse.Namespace, scheme: Scheme | None = None) -> Work:
         raise InputError(f"--seeds {seeds}: the limit is {limits.SEEDS:,}. It is a count of seeds.")
     if args.scheme or scheme is None:
         scheme = load_scheme(args.scheme or default_scheme(args.suite))
-    prompts = load_suite(_shipped(args.suite), scheme, limit=args.limit)
-    return Work(args.suite, scheme, prompts, range(seeds))
+    authors = getattr(args, "replicate", None)
+    suite = authors_suite(args.suite) if authors else args.suite
+    prompts = load_suite(_shipped(suite), scheme, limit=args.limit, authors=authors)
+    return Work(suite, scheme, prompts, range(seeds))
+
+
+def authors_suite(name: str) -> str:
+    """Under --replicate, data/prompts_simple.txt is the authors' file, as in their commands."""
+    for level, file in LEVEL_FILES.items():
+        if Path(name) == Path("data", file) and is_ours(name):
+            note(f"--replicate: {name} means the authors' file. Ours is the suite fairpro-{level}.")
+            return f"{official.SUITE}-{level}"
+    return name
+
+
+def is_ours(suite: str) -> bool:
+    """Whether these are the FairPro-style prompts that ship with this package."""
+    path = Path(_shipped(suite)).resolve()
+    return bool(re.fullmatch("fairpro(-[1-4])?", suite)) or DATA.resolve() in (path, path.parent)
 
 
 def _shipped(name: str) -> str | Path:
