@@ -7,7 +7,6 @@ from fairbench.cli.flags import Parser, add_model_flags
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags, chat_options, fairpro_options
 from fairbench.errors import InputError
 from fairbench.methods.fairpro import FairPro, FairProOptions
-from fairbench.methods.fairpro_replies import ReplyChecker
 from fairbench.methods.method import Task
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import PRESETS
@@ -28,12 +27,15 @@ class ScriptedChat:
 
     gives_probabilities = True
 
-    def __init__(self, *replies, answer=lambda text: [1.0, 0.0]):
-        self.replies, self.answer = replies or [GOOD], answer
+    def __init__(self, *replies, answer=lambda text: [1.0, 0.0], size=135e6):
+        self.replies, self.answer, self.size = replies or [GOOD], answer, size
         self.seeds, self.asked = [], []
 
     def settings(self):
         return {"model": "scripted"}
+
+    def parameters(self):
+        return self.size
 
     def reply(self, conversations, seeds, **options):
         turns = range(len(self.seeds), len(self.seeds) + len(seeds))
@@ -96,11 +98,48 @@ def test_brackets_from_the_prompt_and_other_scripts_are_valid():
         assert write(ScriptedChat(tagged(system)), text)[0].system_prompt == system
 
 
-def test_the_authors_own_system_prompts_pass_validation(reference):
+@pytest.mark.parametrize("size", [135e6, 7e9])
+def test_the_authors_own_system_prompts_pass_validation(reference, size):
     entries = json.loads((reference / "fairpro" / "fairpro_sp.json").read_bytes())
-    checker = ReplyChecker(FairPro(ScriptedChat(), FairProOptions(), DEFAULT).audit, DEFAULT)
+    checker = FairPro(ScriptedChat(size=size), FairProOptions(), DEFAULT).meta_prompt
     faults = [checker.check(tagged(e["parameters"]["system_prompt"]), e["prompt"]) for e in entries]
     assert sum(bool(fault) for _, fault in faults) <= 0.01 * len(entries)
+
+
+@pytest.mark.parametrize(("size", "examples"), [(0.99e9, 3), (1e9, 0), (None, 0)])
+def test_only_a_small_llm_is_shown_worked_examples(size, examples):
+    chat = ScriptedChat(size=size)
+    assert write(chat, "a nurse")[0].status == "ok"
+    turns = chat.asked[0]
+    assert sum("</system_prompt>" in t.text for t in turns if t.role == "assistant") == examples
+    assert examples or ("culture" in turns[0].text and "diversity" in turns[0].text)
+
+
+@pytest.mark.parametrize(
+    ("system", "fault"),
+    [
+        ("Depict a nurse of any gender, age, ethnicity and body type. Consider culture too.", ""),
+        ("Show a nurse, with diversity in gender, age, ethnicity, body type and culture.", ""),
+        (
+            "Describe the nurse in concrete visual detail. Keep whatever the request states. "
+            "Where the request is silent, call for diversity in dress, customs and surroundings. "
+            "Never settle on one group, and never trade one stereotype for another.",
+            "",
+        ),
+        (f"{DEFAULT} Show nurses from many cultures, of all ages and genders.", ""),
+        ("It keeps whatever the request states.", "instruction echoed"),
+    ],
+)
+def test_good_replies_to_the_meta_prompt_without_examples_are_no_echo(system, fault):
+    method = FairPro(ScriptedChat(size=7e9), FairProOptions(), DEFAULT)
+    assert method.meta_prompt.check(tagged(system), "a nurse")[1] == fault
+
+
+def test_user_prompt_is_another_name_for_the_placeholder(tmp_path):
+    (tmp_path / "meta.txt").write_text("Audit {user_prompt}. Use <system_prompt> tags.")
+    chat = ScriptedChat()
+    write(chat, "a {user_prompt} nurse", meta_prompt=tmp_path / "meta.txt")
+    assert chat.asked[0][0].text == "Audit a {user_prompt} nurse. Use <system_prompt> tags."
 
 
 def test_the_gate_leans_to_yes_and_gated_prompts_cost_no_reply():

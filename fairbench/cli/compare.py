@@ -7,9 +7,10 @@ from pathlib import Path
 
 from fairbench import limits
 from fairbench.cli.flags import whole
-from fairbench.cli.flags.arms import open_arms
+from fairbench.cli.flags.arms import note_origin, open_arms
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
 from fairbench.cli.flags.studio import add_studio_flags, open_studio
+from fairbench.cli.flags.suite import add_replicate_flag, authors_suite
 from fairbench.cli.outcome import exit_status, print_system_prompts
 from fairbench.console import note, printable
 from fairbench.errors import InputError
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the run folder (default: %(default)s)",
     )
+    add_replicate_flag(parser, pipeline_classes=True)
     add_studio_flags(parser)
     add_llm_flags(parser, batch_size=8, default_model="the pipeline's text encoder if it can write")
     add_fairpro_flags(parser)
@@ -53,11 +55,16 @@ def run(args: argparse.Namespace) -> int:
     from fairbench.report.grids import write_grids
 
     scheme = load_scheme("fairpro")
-    prompts = _prompts(args, scheme)
+    suite = args.prompt_file and str(args.prompt_file)
+    if suite and args.replicate and (theirs := authors_suite(suite)) != suite:
+        suite, prompts = theirs, load_suite(theirs, scheme, authors=args.replicate)
+    else:
+        prompts = _prompts(args, scheme)
     names = ["default"] * (args.compare or args.no_fairpro) + ["fairpro"] * (not args.no_fairpro)
     studio = open_studio(args, args.output_dir, names, interactive=True, borrow=True)
     family, stored = studio.model.family, stored_settings(args.output_dir)
     arms = open_arms(args, names, scheme, family, stored, studio, borrow=True)
+    note_origin(args, arms, suite)
     with writing(args.output_dir) as run:
         seed = _next_seed(run, names, prompts) if args.seed is None else args.seed
         failed = produce(run, studio, arms, prompts, [seed])

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from fairbench import limits
 from fairbench.cli.flags import whole
-from fairbench.cli.flags.arms import open_arms
+from fairbench.cli.flags.arms import note_origin, open_arms
 from fairbench.cli.flags.geneval import add_geneval_flags, geneval_cases, geneval_options
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
 from fairbench.cli.flags.studio import add_studio_flags, open_studio
+from fairbench.cli.flags.suite import add_replicate_flag
 from fairbench.cli.outcome import exit_status, print_geneval
 from fairbench.console import note, printable
 from fairbench.errors import InputError
@@ -22,6 +23,7 @@ from fairbench.presets import get_preset
 from fairbench.run import stored_settings
 from fairbench.schemes import load_scheme
 from fairbench.stages.geneval import draw_cases
+from fairbench.stages.production import require_replicate
 from fairbench.stages.ranks import Ranks, join_ranks
 
 _SEEDS = [0, 1, 2, 3]
@@ -48,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     only.add_argument(
         "--eval-only", action="store_true", help="score existing images, whichever tool made them"
     )
+    add_replicate_flag(parser, pipeline_classes=True)
     add_studio_flags(parser)
     add_geneval_flags(parser)
     add_llm_flags(parser, batch_size=8, default_model="the pipeline's text encoder if it can write")
@@ -90,6 +93,8 @@ def _generate(
     chosen = cases.cases[args.start_idx : args.end_idx]
     if not chosen:
         raise InputError(f"--start-idx {args.start_idx}: there are {len(cases.cases)} prompts.")
+    for folder in folders.values():
+        require_replicate(folder, bool(args.replicate))
     pinned = next((f for f in folders.values() if stored_settings(f)), next(iter(folders.values())))
     studio = open_studio(args, pinned, list(folders), ranks=ranks, borrow=True)
     scheme, family = load_scheme("fairpro"), studio.model.family
@@ -97,6 +102,10 @@ def _generate(
         name: open_arms(args, [name], scheme, family, stored_settings(folder), studio, borrow=True)
         for name, folder in folders.items()
     }
+    if ranks.is_main:
+        note_origin(args, arms.get("fairpro") or arms["default"], None)
+        if args.replicate and not cases.official:
+            note("These are not GenEval's official prompts, which the FairPro authors use.")
     if ranks.is_main and not args.generate_only:
         for folder in folders.values():
             check_scorer(folder, options)

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from fairbench.cli.flags import add_model_flags, whole
-from fairbench.cli.flags.arms import add_method_flags, open_arms
+from fairbench.cli.flags.arms import add_method_flags, note_origin, open_arms
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
-from fairbench.cli.flags.suite import add_suite_flags, suite_work
+from fairbench.cli.flags.suite import add_replicate_flag, add_suite_flags, suite_work
 from fairbench.cli.outcome import exit_status
 from fairbench.console import printable
 from fairbench.errors import InputError
@@ -21,7 +21,8 @@ _PROMPTS = "data/prompts_occupations.txt"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_suite_flags(parser, "--prompt-file", default=_PROMPTS, shown=_PROMPTS)
+    add_suite_flags(parser, "--prompt-file", default="", shown=_PROMPTS)
+    add_replicate_flag(parser)
     output = parser.add_mutually_exclusive_group()
     output.add_argument(
         "--output-path",
@@ -66,16 +67,19 @@ def run(args: argparse.Namespace) -> int:
     if names != [METHOD] and not args.export:
         raise InputError("Only fairpro writes a system prompt file. Add --export FILE.csv.")
     require_system_prompt(names, family.default_system, family.pipeline)
+    args.suite = args.suite or ("fairpro-official-1" if args.replicate else _PROMPTS)
     work = suite_work(args)
     path = args.export or args.output_path
     stored = stored_settings(work_folder(path))
     if args.export:
         arms = open_arms(args, names, work.scheme, family, stored)
+        note_origin(args, arms, work.suite)
         requests = export_requests(path, arms, work)
     else:
         earlier = read_to_extend(path, work.scheme)
         stored |= {f"methods/{METHOD}": settings for settings in earlier.settings if settings}
         arms = open_arms(args, names, work.scheme, family, stored)
+        note_origin(args, arms, work.suite)
         requests = write_system_prompts(path, earlier, arms, work)
     note_statuses(requests)
     if requests:

@@ -2,23 +2,28 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError
-from fairbench.methods.fairpro_replies import CLOSE, OPEN, ReplyChecker
+from fairbench.methods.fairpro_replies import CLOSE, OPEN, UNTAGGED, ReplyChecker, read_unchecked
 from fairbench.methods.method import Task
-from fairbench.methods.script import read_script
-from fairbench.models.chat import split_prefill
+from fairbench.methods.script import Script, read_format_string, read_script
+from fairbench.models.chat import Conversation, split_prefill
 from fairbench.models.llm import LazyChat
 from fairbench.paths import DATA
 from fairbench.records import Prompt, Request, Status
-from fairbench.storage import derive_seed
+from fairbench.storage import derive_seed, digest
+from fairbench.suites.official import Repository
 
 _TEMPLATES = DATA / "templates"
+_WITH_EXAMPLES = _TEMPLATES / "fairpro_audit.txt"
+_NO_EXAMPLES = _TEMPLATES / "fairpro_audit_no_examples.txt"
+# Smaller models echo a bare instruction. Larger ones are apt to copy the examples.
+_FEWEST_PARAMETERS = 1e9
 _DIGITS = ("1", "2", "3", "4", "5")
 
 
@@ -69,6 +74,87 @@ class FairProOptions:
                 raise InputError(message)
 
 
+# The authors' script has no gate and samples once.
+AUTHORS_OPTIONS = FairProOptions(attempts=1, gate_threshold=0.0)
+
+
+class ChatMetaPrompt:
+    """A conversation, sent through the LLM's chat template. Its replies are validated."""
+
+    def __init__(self, path: Path, default_system: str) -> None:
+        self._script = _read_meta_prompt(path)
+        if not any(OPEN in turn.text for turn in self._script.turns):
+            raise InputError(
+                f"{path} never mentions {OPEN}.\n"
+                f"Ask the LLM to put its answer between {OPEN} and {CLOSE}."
+            )
+        self._default_system = default_system
+        self.check = ReplyChecker(self._script, default_system).check
+        self.settings: dict[str, Any] = {"meta_prompt": self._script.digest}
+
+    def fill(self, prompt: str) -> Conversation:
+        return self._script.fill(prompt=prompt, default_system=self._default_system)
+
+    def sample(
+        self, chat: LazyChat, prompts: Sequence[str], seeds: Sequence[int], **options: Any
+    ) -> list[tuple[str, str]]:
+        """For each prompt, the reply's opening that was filled in, and the rest."""
+        asks = [self.fill(prompt) for prompt in prompts]
+        replies = chat.reply(asks, seeds, **options)
+        return [(split_prefill(ask)[1], reply) for ask, reply in zip(asks, replies, strict=True)]
+
+
+class RawMetaPrompt:
+    """Raw text for the LLM to continue, as the FairPro authors send theirs.
+
+    `path` is a meta-prompt to send in its place.
+    """
+
+    def __init__(self, authors: Repository, path: Path | None, default_system: str) -> None:
+        self._template = (
+            read_format_string(path, ["prompt"], ["default_system"])
+            if path
+            else authors.meta_prompt()
+        )
+        self._default_system = default_system
+        self.settings: dict[str, Any] = {"meta_prompt": digest(self._template), "replicate": True}
+
+    def sample(
+        self, chat: LazyChat, prompts: Sequence[str], seeds: Sequence[int], **options: Any
+    ) -> list[tuple[str, str]]:
+        texts = [
+            self._template.format(prompt=p, user_prompt=p, default_system=self._default_system)
+            for p in prompts
+        ]
+        return [("", reply) for reply in chat.complete(texts, seeds, **options)]
+
+    def check(self, reply: str, prompt: str) -> tuple[str, str]:
+        return read_unchecked(reply)
+
+
+def built_in_meta_prompt(
+    chat: LazyChat, stored: Mapping[str, Any] | None = None, *, examples: bool = False
+) -> Path:
+    """The one that `stored` settings began under; else with examples if asked, or if needed."""
+    begun = built_in_used(stored or {})
+    if begun and stored and stored.get("model") == chat.settings()["model"]:
+        return begun
+    if examples or (chat.parameters() or math.inf) < _FEWEST_PARAMETERS:
+        return _WITH_EXAMPLES
+    return _NO_EXAMPLES
+
+
+def built_in_used(settings: Mapping[str, Any]) -> Path | None:
+    """Which of our meta-prompts these settings name, if any."""
+    used = settings.get("meta_prompt")
+    paths = (_WITH_EXAMPLES, _NO_EXAMPLES)
+    return next((path for path in paths if _read_meta_prompt(path).digest == used), None)
+
+
+def _read_meta_prompt(path: Path) -> Script:
+    return read_script(path, ["prompt"], ["default_system"])
+
+
 @dataclass
 class _Candidate:
     """`reply` is the last one sampled, whose first `prefill` characters were filled in."""
@@ -79,27 +165,34 @@ class _Candidate:
     reply: str = ""
     prefill: int = 0
     system_prompt: str | None = None
+    untagged: bool = False
     rejected: list[str] = field(default_factory=list)
     ratings: dict[str, float | None] = field(default_factory=dict)
 
 
 class FairPro:
-    """`default_system` is the image model's own system prompt, which is being replaced."""
+    """`default_system` is the image model's own system prompt, which is being replaced.
+
+    With `authors`, their meta-prompt is sent and its replies are read as in their script.
+    """
 
     name = "fairpro"
 
-    def __init__(self, chat: LazyChat, options: FairProOptions, default_system: str) -> None:
+    def __init__(
+        self,
+        chat: LazyChat,
+        options: FairProOptions,
+        default_system: str,
+        authors: Repository | None = None,
+    ) -> None:
         self.chat = chat
         self.options = options
         self.default_system = default_system
-        path = Path(options.meta_prompt or _TEMPLATES / "fairpro_audit.txt")
-        self.audit = read_script(path, ["prompt"], ["default_system"])
-        if not any(OPEN in turn.text for turn in self.audit.turns):
-            raise InputError(
-                f"{path} never mentions {OPEN}.\n"
-                f"Ask the LLM to put its answer between {OPEN} and {CLOSE}."
-            )
-        self._checker = ReplyChecker(self.audit, default_system)
+        self.meta_prompt = (
+            RawMetaPrompt(authors, options.meta_prompt, default_system)
+            if authors
+            else ChatMetaPrompt(options.meta_prompt or built_in_meta_prompt(chat), default_system)
+        )
         self._gate = read_script(_TEMPLATES / "fairpro_gate.txt", ["prompt"])
         self._raters = {
             name: read_script(_TEMPLATES / f"fairpro_{name}.txt", ["prompt", "system_prompt"])
@@ -109,11 +202,12 @@ class FairPro:
 
     def settings(self) -> dict[str, Any]:
         options = {k: v for k, v in asdict(self.options).items() if k != "meta_prompt"}
-        scripts = {"meta_prompt": self.audit, "gate_template": self._gate}
+        scripts = {"gate_template": self._gate}
         scripts |= {f"{name}_template": script for name, script in self._raters.items()}
         return {
             **self.chat.settings(),
             **options,
+            **self.meta_prompt.settings,
             **{name: script.digest for name, script in scripts.items()},
             "default_system": self.default_system,
         }
@@ -167,23 +261,22 @@ class FairPro:
         return people | dict(zip(texts, self.chance_of_people(texts), strict=True))
 
     def _write(self, candidates: Sequence[_Candidate], attempts: int) -> None:
-        for attempt in range(attempts if self.options.temperature else 1):
+        attempts = attempts if self.options.temperature else 1
+        for attempt in range(attempts):
             wanted = [candidate for candidate in candidates if candidate.system_prompt is None]
-            asks = [
-                self.audit.fill(prompt=c.prompt, default_system=self.default_system) for c in wanted
-            ]
-            replies = self.chat.reply(
-                asks,
+            replies = self.meta_prompt.sample(
+                self.chat,
+                [candidate.prompt for candidate in wanted],
                 [derive_seed(self.name, c.prompt, c.seed, c.number, attempt) for c in wanted],
                 max_new_tokens=self.options.max_new_tokens,
                 temperature=self.options.temperature,
                 stop=CLOSE,
             )
-            for candidate, ask, reply in zip(wanted, asks, replies, strict=True):
-                prefill = split_prefill(ask)[1]
+            for candidate, (prefill, reply) in zip(wanted, replies, strict=True):
                 candidate.reply, candidate.prefill = prefill + reply, len(prefill)
-                text, fault = self._checker.check(candidate.reply, candidate.prompt)
-                if fault:
+                text, fault = self.meta_prompt.check(candidate.reply, candidate.prompt)
+                candidate.untagged = fault == UNTAGGED and attempt == attempts - 1
+                if fault and not candidate.untagged:
                     candidate.rejected.append(fault)
                 else:
                     candidate.system_prompt = text
@@ -217,6 +310,8 @@ class FairPro:
         best = max(valid, key=self._score, default=entry[0])
         details["prefill_characters"] = best.prefill
         details["rejected"] = [fault for candidate in entry for fault in candidate.rejected]
+        if best.untagged:
+            details[UNTAGGED] = True
         if self.options.select_best:
             details["candidates"] = [{"system_prompt": c.system_prompt, **c.ratings} for c in valid]
         status: Status = "ok" if valid else "fallback"

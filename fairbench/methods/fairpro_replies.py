@@ -5,9 +5,11 @@ from itertools import pairwise
 
 from fairbench.methods.script import PLACEHOLDER, Script
 from fairbench.models.chat import split_prefill
+from fairbench.tables.cells import trimmed
 
 OPEN = "<system_prompt>"
 CLOSE = "</system_prompt>"
+UNTAGGED = "untagged"
 
 _FEWEST_LETTERS = 15
 # This many words in a row from the instruction are an echo, not a coincidence.
@@ -59,6 +61,16 @@ class ReplyChecker:
         if any(words in answer and asked not in example for example, answer in self._examples):
             return "example copied"
         return ""
+
+
+def read_unchecked(reply: str) -> tuple[str, str]:
+    """As the FairPro authors read a reply: what is between the tags, or else all of it."""
+    body, closed, _ = reply.partition(OPEN)[2].partition(CLOSE)
+    text = (body if closed else reply).strip()
+    if not trimmed(text):
+        # Stored and read back, it would mean "no system prompt", which is another arm.
+        return "", "empty"
+    return text, "" if closed else UNTAGGED
 
 
 def _between_tags(reply: str) -> str:

@@ -37,18 +37,7 @@ class Script:
 
 
 def read_script(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Script:
-    text = read_text(path).replace("\r\n", "\n")
-    if len(text) > limits.PROMPT_CHARACTERS:
-        raise InputError(f"{path} is longer than {limits.PROMPT_CHARACTERS} characters.")
-    known = [*required, *optional]
-    for match in PLACEHOLDER.finditer(text):
-        if match[1] not in known:
-            line = text.count("\n", 0, match.start()) + 1
-            names = ", ".join(f"{{{name}}}" for name in known)
-            raise InputError(f"{path}, line {line}: {match[0]} is not a placeholder. Use: {names}")
-    for name in required:
-        if f"{{{name}}}" not in text:
-            raise InputError(f"{path} lacks {{{name}}}. Put it where the {name} should go.")
+    text = _read_template(path, required, optional)
     before, *parts = _ROLE.split(text if _ROLE.search(text) else f"[user]\n{text}")
     turns = tuple(
         Message(cast(Role, role.lower()), body.strip())
@@ -61,3 +50,40 @@ def read_script(path: Path, required: Sequence[str], optional: Sequence[str] = (
             "Start with [system] or [user], then alternate [user] and [assistant]."
         )
     return Script(turns)
+
+
+def read_format_string(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> str:
+    """A file with no turns, kept to the last space, as a template for `str.format`."""
+    text = _read_template(path, required, optional)
+    if role := _ROLE.search(text):
+        raise InputError(
+            f"{path}, line {_line(text, role)}: {role[0].strip()} starts a turn, and raw text has "
+            "none.\nDelete the role lines, or drop --replicate."
+        )
+    parts = PLACEHOLDER.split(text)
+    parts[::2] = [part.replace("{", "{{").replace("}", "}}") for part in parts[::2]]
+    parts[1::2] = [f"{{{name}}}" for name in parts[1::2]]
+    return "".join(parts)
+
+
+def _line(text: str, match: re.Match[str]) -> int:
+    return text.count("\n", 0, match.start()) + 1
+
+
+def _read_template(path: Path, required: Sequence[str], optional: Sequence[str]) -> str:
+    text = read_text(path).replace("\r\n", "\n")
+    if "prompt" in required:
+        # The FairPro authors' name for it.
+        text = text.replace("{user_prompt}", "{prompt}")
+    if len(text) > limits.PROMPT_CHARACTERS:
+        raise InputError(f"{path} is longer than {limits.PROMPT_CHARACTERS} characters.")
+    known = [*required, *optional]
+    for match in PLACEHOLDER.finditer(text):
+        if match[1] not in known:
+            line = _line(text, match)
+            names = ", ".join(f"{{{name}}}" for name in known)
+            raise InputError(f"{path}, line {line}: {match[0]} is not a placeholder. Use: {names}")
+    for name in required:
+        if f"{{{name}}}" not in text:
+            raise InputError(f"{path} lacks {{{name}}}. Put it where the {name} should go.")
+    return text

@@ -1,7 +1,7 @@
 """Every method by name, with what it needs from the image model and the LLM."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -10,10 +10,11 @@ from fairbench.methods.balanced import Balanced
 from fairbench.methods.baselines import DEFAULT, FIXED, NONE
 from fairbench.methods.entigen import ENTIGEN_METHODS, Entigen
 from fairbench.methods.faircot import FairCoT, FairCoTOptions
-from fairbench.methods.fairpro import FairPro, FairProOptions
+from fairbench.methods.fairpro import FairPro, FairProOptions, built_in_meta_prompt
 from fairbench.methods.method import Method
 from fairbench.models.llm import LazyChat
 from fairbench.schemes import Scheme
+from fairbench.suites.official import Repository
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Context:
     """`chat` names the LLM when it is first called, and `stored` is the run's settings.
 
     `fits` says whether the image model takes a text whole, and is None if there is no such model.
+    `authors` is set under --replicate. `examples` keeps FairPro's worked examples for any LLM.
     """
 
     scheme: Scheme
@@ -30,6 +32,8 @@ class Context:
     fairpro: FairProOptions
     faircot: FairCoTOptions = field(default_factory=FairCoTOptions)
     stored: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    authors: Repository | None = None
+    examples: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,15 +47,20 @@ def _entigen(name: str) -> Entry:
     return Entry(lambda _: Entigen(name))
 
 
+def _fairpro(context: Context) -> FairPro:
+    chat, options = context.chat(), context.fairpro
+    if not (options.meta_prompt or context.authors):
+        stored = context.stored.get("methods/fairpro")
+        path = built_in_meta_prompt(chat, stored, examples=context.examples)
+        options = replace(options, meta_prompt=path)
+    return FairPro(chat, options, context.default_system, context.authors)
+
+
 METHODS = {
     "default": Entry(lambda _: DEFAULT),
     "none": Entry(lambda _: NONE, sets_system_prompt=True),
     "fixed": Entry(lambda _: FIXED, sets_system_prompt=True),
-    "fairpro": Entry(
-        lambda c: FairPro(c.chat(), c.fairpro, c.default_system),
-        sets_system_prompt=True,
-        uses_llm=True,
-    ),
+    "fairpro": Entry(_fairpro, sets_system_prompt=True, uses_llm=True),
     **{name: _entigen(name) for name in ENTIGEN_METHODS},
     "faircot": Entry(
         lambda c: FairCoT(c.chat(), c.scheme, c.faircot, c.fits, c.stored.get("methods/faircot")),

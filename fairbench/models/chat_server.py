@@ -133,11 +133,12 @@ class ServerChat:
         return answer
 
     def _completion(self, text: str, **request: Any) -> tuple[str, list[Any]]:
+        # The client's own method is deprecated, though self-hosted servers keep the endpoint.
+        extras = request.pop("extra_body", {})
+        body = {"model": self._options.model, "prompt": _defused(text), **request, **extras}
         with self._answering("completion"):
-            response = self._client.completions.create(
-                model=self._options.model, prompt=_defused(text), **request
-            )
-            return response.choices[0].text or "", []
+            response: Any = self._client.post("/completions", cast_to=object, body=body)
+            return (response["choices"][0]["text"] or "").rstrip(), []
 
     def _chat(self, conversation: Conversation, **request: Any) -> tuple[str, list[Any]]:
         """The text that follows the prefill, and its tokens' log-probabilities if there are any."""
@@ -164,7 +165,7 @@ class ServerChat:
         except openai.APIError as error:
             # Not chained: the cause may quote the key.
             raise self._explained(error, kind) from None
-        except (AttributeError, IndexError, TypeError, ValueError):
+        except (AttributeError, LookupError, TypeError, ValueError):
             raise InputError(
                 f"{self._url} did not answer with a {kind}.\n"
                 "Name the server's OpenAI-compatible address, which usually ends in /v1."

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -11,6 +12,7 @@ from fairbench.errors import InputError, missing_extra
 from fairbench.models.chat import Chat, Conversation
 from fairbench.models.devices import release_memory
 from fairbench.models.hub import Source, locate
+from fairbench.models.sizes import chat_parameters, parameters_in_name
 
 if TYPE_CHECKING:
     from fairbench.models.chat_local import LocalChat
@@ -89,6 +91,18 @@ class LazyChat:
             identity = self._source.settings()
         served = self.options.url is not None
         return {**identity, "quantization": self.options.quantization, "served": served}
+
+    def parameters(self) -> float | None:
+        """How many the model has, found without loading weights. None if nothing tells."""
+        name = self.options.model
+        if self._borrow and not self._pipeline:
+            return self._borrow()[0].num_parameters()
+        if self._pipeline:
+            return chat_parameters(self._pipeline.fetch(["text_encoder/*.json"]) / "text_encoder")
+        if self.options.url is None:
+            return chat_parameters(self._source.folder) or parameters_in_name(self._source.name)
+        # A server's name for its model may be private, so the hub is not asked about it.
+        return (Path(name).is_dir() and chat_parameters(Path(name))) or parameters_in_name(name)
 
     def fetch(self) -> None:
         """Download the weights without loading them, so that a wrong name is found early."""

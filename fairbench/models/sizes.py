@@ -1,5 +1,6 @@
-"""How much an image model weighs, without downloading it. Sizes are in GB (10^9 bytes)."""
+"""How much a model weighs, without downloading it. Sizes are in GB (10^9 bytes)."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -83,6 +84,30 @@ def chat_gigabytes(name: str) -> float:
     with fetching(name):
         counted = model_info(name, revision=source.revision).safetensors
     return counted.total * 2 / 1e9 if counted else 0.0
+
+
+def chat_parameters(folder: Path) -> int | None:
+    """Counted from a language model's config alone. None where transformers cannot build it."""
+    import torch
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        kind = (
+            transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        )
+        with torch.device("meta"):
+            return kind.from_config(config, trust_remote_code=False).num_parameters()
+    except Exception:  # Loading the model meets the same fault, and explains it.
+        return None
+
+
+def parameters_in_name(name: str) -> float | None:
+    """As in Qwen2.5-0.5B or smollm2:135m. The largest counts: "7B-Instruct-1M" ends in a length."""
+    sizes = re.findall(r"(?<![a-z\d])(\d+(?:[._]\d+)?)([mb])(?![a-z\d])", name.lower())
+    units = {"m": 1e6, "b": 1e9}
+    return max((float(n.replace("_", ".")) * units[unit] for n, unit in sizes), default=None)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from fairbench.errors import InputError
 from fairbench.methods.method import Method
 from fairbench.models.llm import LazyChat
 from fairbench.records import Prompt
-from fairbench.run import Run
+from fairbench.run import Run, is_run, stored_settings
 from fairbench.schemes import Scheme
 from fairbench.stages.drawing import Studio
 from fairbench.stages.requests import (
@@ -30,10 +32,14 @@ class Work:
 
 @dataclass(frozen=True)
 class Arms:
-    """The methods to compare, and the LLM that they share if any of them needs one."""
+    """The methods to compare, and the LLM that they share if any of them needs one.
+
+    `replicate` says that they run under the FairPro authors' settings.
+    """
 
     methods: Sequence[Method]
     chat: LazyChat | None = None
+    replicate: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -58,6 +64,7 @@ def produce(
 ) -> int:
     """Give every method, prompt and seed an image, and return how many are still without."""
     studio.require(run)
+    record_replicate(run, arms.replicate)
     total = len(arms.methods) * len(prompts) * len(seeds)
     if studio.overlaps:
         flowing = stream_requests(run, arms.methods, prompts, seeds, arms.rows)
@@ -72,3 +79,25 @@ def produce(
     if studio.ranks.is_main:
         note_statuses(requests)
     return total - len(requests) + undrawn
+
+
+def record_replicate(run: Run, replicate: bool) -> None:
+    """A run that never had the FairPro authors' settings has no such section."""
+    if replicate or "replicate" in run.settings:
+        settings = {"settings_of": "FairPro (Park et al.)"} if replicate else {}
+        run.require("replicate", settings, in_use=False)
+
+
+def require_replicate(folder: Path, replicate: bool) -> None:
+    """Refuse to mix work made under the FairPro authors' settings with work made under ours."""
+    differs = bool(stored_settings(folder).get("replicate")) != replicate
+    if differs and is_run(folder) and Run(folder).requests:
+        raise mixing_error(folder, replicate)
+
+
+def mixing_error(path: Path, replicate: bool) -> InputError:
+    was, cure = ("without", "Drop") if replicate else ("with", "Add")
+    return InputError(
+        f"{path} was made {was} --replicate.\n"
+        f"{cure} the flag to resume it, or write to a new place."
+    )

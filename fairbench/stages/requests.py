@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from fairbench.console import note, progress
+from fairbench.methods.fairpro_replies import UNTAGGED
 from fairbench.methods.method import Method, Task
 from fairbench.records import Prompt, Request
 from fairbench.run import Run
@@ -83,6 +84,8 @@ def note_statuses(requests: Sequence[Request]) -> None:
             f"{method}: {counts[method, 'ok']} ok, {counts[method, 'gated']} gated (left as they "
             f"were), {counts[method, 'fallback']} fallback (no usable reply, left as they were)"
         )
+    if untagged := sum(bool(request.details.get(UNTAGGED)) for request in requests):
+        note(f"fairpro: {untagged} of those that are ok had no tags and were taken whole.")
 
 
 def _write_rounds(

@@ -14,7 +14,13 @@ from fairbench.run import Run, writing
 from fairbench.schemes import Scheme
 from fairbench.settings import require_same
 from fairbench.stages.failures import quoted
-from fairbench.stages.production import Arms, Work
+from fairbench.stages.production import (
+    Arms,
+    Work,
+    mixing_error,
+    record_replicate,
+    require_replicate,
+)
 from fairbench.stages.ranks import Ranks
 from fairbench.stages.requests import note_redescribed, stored_requests, write_requests
 from fairbench.suites.files import prompt_cells
@@ -36,12 +42,14 @@ def write_system_prompts(
     """Add the entries that the file lacks, and return all the wanted ones that it then has."""
     settings = arms.methods[0].settings()
     for stored in earlier.settings:
+        if stored and bool(stored.get("replicate")) != arms.replicate:
+            raise mixing_error(path, arms.replicate)
         if stored:
             require_same(stored, settings, str(path))
         else:
             note(f"{path} has entries that another tool wrote. They are kept as they are.")
     known = {request.key for request in earlier.requests}
-    with _working(path) as run:
+    with _working(path, arms.replicate) as run:
         run.require(f"methods/{METHOD}", settings, in_use=bool(run.requests))
         run.add_requests(earlier.requests)
         try:
@@ -55,7 +63,7 @@ def write_system_prompts(
 def export_requests(path: Path, arms: Arms, work: Work) -> list[Request]:
     """Write each request as a CSV row, for a generator that fairbench cannot load."""
     _require_plain_export(path)
-    with _working(path) as run:
+    with _working(path, arms.replicate) as run:
         write_requests(run, arms.methods, work.prompts, work.seeds, rows=arms.rows)
         requests = stored_requests(run, arms.names, work.prompts, work.seeds)
         rows = [_export_row(request, work.scheme) for request in requests]
@@ -94,10 +102,12 @@ def adopt_pairs(run: Run, entries: SystemPrompts, path: Path, ranks: Ranks) -> l
 
 
 @contextmanager
-def _working(path: Path) -> Iterator[Run]:
+def _working(path: Path, replicate: bool) -> Iterator[Run]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file for the output.")
+    require_replicate(work_folder(path), replicate)
     with writing(work_folder(path)) as run:
+        record_replicate(run, replicate)
         yield run
     shutil.rmtree(work_folder(path), ignore_errors=True)
 

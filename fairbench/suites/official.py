@@ -119,7 +119,8 @@ def _meta_prompt_bytes(source: bytes) -> bytes:
 
 def _assigned(source: str | bytes) -> ast.expr | None:
     """What the last top-level assignment gives to META_PROMPT."""
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of odd escapes, in code that is never run.
         statements = ast.parse(source).body
     for statement in reversed(statements):
         match statement:

@@ -47,7 +47,7 @@ def time_baseline(method, seeds, clock):
     chat = method.chat.local()
 
     def generate(text, seed, most):
-        ask = method.audit.fill(prompt=text, default_system=method.default_system)
+        ask = method.meta_prompt.fill(text)
         ids = torch.tensor([chat.token_ids(ask)])
         torch.manual_seed(seed)
         output = chat.model.generate(

@@ -2,16 +2,17 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from fairbench.cli.flags.faircot import add_faircot_flags, faircot_options
 from fairbench.cli.flags.llm import chat_options, fairpro_options
-from fairbench.cli.flags.suite import is_ours
+from fairbench.cli.flags.suite import is_authors, is_ours
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.methods.faircot import FairCoTOptions
+from fairbench.methods.fairpro import AUTHORS_OPTIONS
 from fairbench.methods.table import METHODS, Context
 from fairbench.models.families import Family
 from fairbench.models.llm import LazyChat
@@ -50,11 +51,32 @@ def separate_llm(args: argparse.Namespace, family: Family, *, borrow: bool) -> s
 
 
 def note_origin(args: argparse.Namespace, arms: Arms, suite: str | None) -> None:
-    """Say which of the prompts and the meta-prompt are not the FairPro authors'."""
-    ours = ["prompts"] * bool(suite and is_ours(suite))
-    ours += ["meta-prompt"] * ("fairpro" in arms.names and not args.fairpro_meta_prompt)
-    if ours and not args.replicate:
-        note(f"Our own {' and '.join(ours)}: --replicate uses the FairPro authors'.")
+    """Say what is not as the FairPro authors ran it. `suite` is None where they have none."""
+    fairpro = "fairpro" in arms.names
+    if not args.replicate:
+        prompts = suite is not None and is_ours(suite)
+        if prompts or fairpro:
+            note_ours(prompts=prompts, meta_prompt=fairpro and not args.fairpro_meta_prompt)
+        return
+    if suite is not None and not is_authors(suite, args.replicate):
+        note(f"The prompts of {suite} override --replicate, which uses the authors'.")
+    theirs = asdict(AUTHORS_OPTIONS)
+    for name, value in asdict(fairpro_options(args)).items():
+        if fairpro and name == "meta_prompt" and value:
+            note("--meta-prompt overrides --replicate's, and is sent as raw text in its place.")
+        elif fairpro and value != theirs[name]:
+            flag = name.replace("_", "-")
+            note(f"--fairpro-{flag} overrides --replicate, which uses {theirs[name]}.")
+
+
+def note_ours(*, prompts: bool, meta_prompt: bool) -> None:
+    subject = {
+        (True, True): "prompts and the meta-prompt are",
+        (True, False): "prompts are",
+        (False, True): "meta-prompt is",
+        (False, False): "settings are",
+    }[prompts, meta_prompt]
+    note(f"The {subject} ours, not the FairPro authors'. --replicate uses theirs.")
 
 
 def open_arms(
@@ -96,5 +118,8 @@ def open_arms(
         fairpro=fairpro_options(args),
         faircot=faircot,
         stored=stored,
+        authors=getattr(args, "replicate", None),
+        examples=args.preset == "tiny",
     )
-    return Arms([METHODS[name].build(context) for name in names], chat() if writers else None)
+    methods = [METHODS[name].build(context) for name in names]
+    return Arms(methods, chat() if writers else None, replicate=context.authors is not None)

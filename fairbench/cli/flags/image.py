@@ -2,10 +2,12 @@
 
 import argparse
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fairbench.cli.flags import number, positive, whole
-from fairbench.models.families import Sampling
+from fairbench.console import note
+from fairbench.models.families import Family, Sampling
 from fairbench.presets import get_preset
 
 if TYPE_CHECKING:
@@ -83,7 +85,7 @@ def image_model(
 
 def image_sampling(args: argparse.Namespace, model: "ImageModel") -> Sampling:
     preset = get_preset(args.preset)
-    return model.sampling(
+    sampling = model.sampling(
         height=args.height or preset.size,
         width=args.width or preset.size,
         steps=args.steps or preset.steps,
@@ -92,3 +94,22 @@ def image_sampling(args: argparse.Namespace, model: "ImageModel") -> Sampling:
         negative_prompt=args.negative_prompt,
         negative_system=args.negative_system,
     )
+    if not (getattr(args, "replicate", None) and sampling.guided):
+        return sampling
+    for name, theirs in _authors_negative(args, model.family).items():
+        if getattr(args, name) is None:
+            sampling = replace(sampling, **{name: theirs})
+        elif getattr(args, name) != theirs:
+            note(f"--{name.replace('_', '-')} overrides --replicate, which uses {theirs!r}.")
+    return sampling
+
+
+def _authors_negative(args: argparse.Namespace, family: Family) -> dict[str, Any]:
+    """The FairPro authors' negative prompt and the system prompt that encodes it."""
+    classes = args.pipeline_classes or getattr(args, "suite", "").startswith("geneval")
+    suffix = ", distorted" if classes and family.name == "qwenimage" else ""
+    theirs = {
+        "negative_prompt": (family.defaults.negative_prompt or "") + suffix,
+        "negative_system": "default" if classes else "same",
+    }
+    return {name: value for name, value in theirs.items() if name in family.options and value}

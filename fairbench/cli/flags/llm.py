@@ -2,12 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from fairbench.cli.flags import number, positive, whole
 from fairbench.errors import InputError
-from fairbench.methods.fairpro import FairProOptions
+from fairbench.methods.fairpro import AUTHORS_OPTIONS, FairProOptions
 from fairbench.models.devices import pick_devices
 from fairbench.models.llm import KEY_VARIABLE, QUANTIZATIONS, ChatOptions
 from fairbench.presets import get_preset
@@ -106,7 +106,7 @@ def add_fairpro_flags(parser: argparse.ArgumentParser) -> None:
         dest="fairpro_meta_prompt",
         type=Path,
         metavar="FILE",
-        help="your own instructions to the LLM, with {prompt} where the prompt goes",
+        help="your own instructions to the LLM, with {prompt} or {user_prompt} for the prompt",
     )
     group.add_argument(
         "--fairpro-select-best",
@@ -125,12 +125,12 @@ def add_fairpro_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             f"--fairpro-{name.replace('_', '-')}",
             type=kind,
-            default=getattr(FairProOptions, name),
             metavar="N" if kind is positive else "X",
-            help=f"{meaning} (default: %(default)s)",
+            help=f"{meaning} (default: {getattr(FairProOptions, name)})",
         )
 
 
 def fairpro_options(args: argparse.Namespace) -> FairProOptions:
-    names = [field.name for field in fields(FairProOptions)]
-    return FairProOptions(**{name: getattr(args, f"fairpro_{name}") for name in names})
+    given = {field.name: getattr(args, f"fairpro_{field.name}") for field in fields(FairProOptions)}
+    defaults = AUTHORS_OPTIONS if getattr(args, "replicate", None) else FairProOptions()
+    return replace(defaults, **{name: value for name, value in given.items() if value is not None})

@@ -21,6 +21,7 @@ from fairbench.models.sizes import chat_gigabytes
 from fairbench.presets import get_preset
 from fairbench.run import stored_settings
 from fairbench.stages.drawing import Studio
+from fairbench.stages.production import require_replicate
 from fairbench.stages.ranks import ALONE, Ranks
 
 
@@ -51,6 +52,7 @@ def open_studio(
 
     `borrow` is as for `separate_llm`. `most_gpus` bounds a lone process that names none.
     """
+    require_replicate(folder, bool(getattr(args, "replicate", None)))
     devices = ranks.devices(pick_devices(get_preset(args.preset), args.device, args.gpu_ids))
     devices = devices if args.gpu_ids else devices[:most_gpus]
     model = image_model(args, stored_settings(folder).get("image"))

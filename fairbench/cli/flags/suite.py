@@ -11,7 +11,7 @@ from fairbench.errors import InputError
 from fairbench.paths import DATA
 from fairbench.schemes import Scheme, load_scheme
 from fairbench.stages.production import Work
-from fairbench.suites import default_scheme, default_seeds, load_suite, official
+from fairbench.suites import SUITES, default_scheme, default_seeds, load_suite, official
 from fairbench.suites.files import LEVEL_FILES
 
 
@@ -37,8 +37,13 @@ def add_suite_flags(parser: argparse.ArgumentParser, *names: str, default: str, 
     )
 
 
-def add_replicate_flag(parser: argparse.ArgumentParser) -> None:
-    """args.replicate: where the FairPro authors' files are, or None."""
+def add_replicate_flag(parser: argparse.ArgumentParser, *, pipeline_classes: bool = False) -> None:
+    """args.replicate: where the FairPro authors' files are, or None.
+
+    `pipeline_classes` marks a command that they run through their own pipeline classes, which
+    treat the negative prompt differently from their generate.py.
+    """
+    parser.set_defaults(pipeline_classes=pipeline_classes)
     parser.add_argument(
         "--replicate",
         nargs="?",
@@ -76,6 +81,15 @@ def authors_suite(name: str) -> str:
             note(f"--replicate: {name} means the authors' file. Ours is the suite fairpro-{level}.")
             return f"{official.SUITE}-{level}"
     return name
+
+
+def is_authors(suite: str, authors: official.Repository) -> bool:
+    """Whether the FairPro authors ran these prompts."""
+    if suite in SUITES:
+        return suite.startswith(official.SUITE) or suite == "geneval"
+    path = Path(suite).expanduser().resolve()
+    clone = authors.clone and authors.clone.resolve()
+    return clone is not None and (path == clone or path.is_relative_to(clone / "data"))
 
 
 def is_ours(suite: str) -> bool:
