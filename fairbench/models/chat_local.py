@@ -9,16 +9,23 @@ from typing import Any
 
 import torch
 import transformers
+from PIL.Image import Image
 from torch import Tensor
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.models.chat import Conversation
+from fairbench.models.chat import Conversation, Message
 from fairbench.models.chat_template import ChatTemplate
 from fairbench.models.control_tokens import defuse
 from fairbench.models.devices import Batcher
 from fairbench.models.llm import ChatOptions
-from fairbench.models.shared_prefix import MODEL_TYPES, SharedPrefixDecoder, Steer, Tokens
+from fairbench.models.shared_prefix import (
+    MODEL_TYPES,
+    ImagePrefix,
+    SharedPrefixDecoder,
+    Steer,
+    Tokens,
+)
 
 # transformers' default. `reply` does not use a checkpoint's own sampling settings: some are in
 # effect greedy (top_k 1), which would give every seed the same reply.
@@ -53,6 +60,8 @@ class LocalChat:
         self._context = getattr(config, "max_position_embeddings", None) or math.inf
         known = config.model_type in MODEL_TYPES
         self._decoder = SharedPrefixDecoder(model, options.cache) if known else None
+        self._last_image: Image | None = None
+        self._image_prefix: ImagePrefix | None = None
         ends = model.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         self._ends = {token for token in ends if token is not None} | self._template.turn_end()
@@ -139,6 +148,55 @@ class LocalChat:
         self, conversations: Sequence[Conversation], options: Sequence[str]
     ) -> list[list[float] | None]:
         spelt = [tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in options]
+        return [_shares(spelt, logs) for logs in self._walk(conversations, spelt)]
+
+    def answer_probabilities(
+        self, image: Image, questions: Sequence[str], answers: Sequence[str]
+    ) -> list[list[float]]:
+        """For each question, how likely the reply is to open with each answer, capitalised or not.
+
+        A row sums to less than 1 by what other replies take. The image is not tiled, and
+        successive calls with one image encode it once.
+        """
+        spellings = [
+            {self._template.reply_ids(text) for text in (answer, answer[:1].upper() + answer[1:])}
+            for answer in answers
+        ]
+        spelt = sorted(set().union(*spellings))
+        own = [_exclusive(spelt, logs) for logs in self._score(image, questions, spelt)]
+        return [[sum(row[tokens] for tokens in group) for group in spellings] for row in own]
+
+    def _score(
+        self, image: Image, questions: Sequence[str], spelt: Sequence[Tokens]
+    ) -> list[dict[Tokens, float]]:
+        prefix = self._prefix_of(image)
+        asked = [ids for text in questions if (ids := self._template.question_ids(text))]
+        if prefix is None or len(asked) < len(questions):
+            conversations = [[Message("user", text, image)] for text in questions]
+            return self._walk(conversations, spelt, tiles=False)
+
+        def score(batch: Sequence[Tokens]) -> list[dict[Tokens, float]]:
+            table = _finite(prefix.score(batch, spelt)).tolist()
+            return [dict(zip(spelt, logs, strict=True)) for logs in table]
+
+        batcher = Batcher(score, self._batch_size)
+        scores = batcher(asked)
+        self._batch_size = batcher.size
+        return scores
+
+    def _prefix_of(self, image: Image) -> ImagePrefix | None:
+        if image is not self._last_image:
+            self._last_image = self._image_prefix = None
+            if ImagePrefix.supports(self.model) and (inputs := self._template.image_prefix(image)):
+                inputs = inputs.to(device=self.model.device, dtype=self.model.dtype)
+                self._image_prefix = ImagePrefix(self.model, inputs)
+            self._last_image = image
+        return self._image_prefix
+
+    def _walk(
+        self, conversations: Sequence[Conversation], spelt: Sequence[Tokens], tiles: bool = True
+    ) -> list[dict[Tokens, float]]:
+        """Each option's log-probability as the opening of each reply."""
         # A row walks one path of tokens, and scores every option that branches off it.
         stems = {tokens[:-1] for tokens in spelt}
         paths = sorted(a for a in stems if not any(_extends(b, a) for b in stems))
@@ -164,9 +222,9 @@ class LocalChat:
             return found
 
         repeated = [conversation for conversation in conversations for _ in paths]
-        walks = self._in_batches(repeated, max(map(len, spelt)), score)
+        walks = self._in_batches(repeated, max(map(len, spelt)), score, tiles)
         return [
-            _shares(spelt, {k: v for walk in walks[i : i + len(paths)] for k, v in walk.items()})
+            {k: v for walk in walks[i : i + len(paths)] for k, v in walk.items()}
             for i in range(0, len(walks), len(paths))
         ]
 
@@ -175,6 +233,7 @@ class LocalChat:
         conversations: Sequence[Conversation | str],
         steps: int,
         work: Callable[[Sequence[int], Callable[[Steer], None]], list[Any]],
+        tiles: bool = True,
     ) -> list[Any]:
         """Give `work` the numbers of a batch's conversations, and a way to decode that batch."""
         order = list(range(len(conversations)))
@@ -193,7 +252,8 @@ class LocalChat:
             if self._decoder and not pictured:
                 self._decoder.run([prompts[number] for number in batch], steer, steps)
             elif chats:
-                self._generate(self._template.padded([chats[i] for i in batch]), steer, steps)
+                inputs = self._template.padded([chats[number] for number in batch], tiles)
+                self._generate(inputs, steer, steps)
             else:
                 self._generate(self._padded([prompts[number] for number in batch]), steer, steps)
 
@@ -286,11 +346,16 @@ def _extends(longer: Tokens, shorter: Tokens) -> bool:
 
 
 def _shares(options: Sequence[Tokens], logs: dict[Tokens, float]) -> list[float]:
-    """An option that opens another ("no", "no person") does not get the longer one's share."""
     top = max(logs[option] for option in options)
+    own = _exclusive(options, {option: logs[option] - top for option in options})
+    total = sum(own[option] for option in options)
+    return [own[option] / total for option in options]
+
+
+def _exclusive(options: Sequence[Tokens], logs: dict[Tokens, float]) -> dict[Tokens, float]:
+    """An option that opens another ("no", "no person") does not get the longer one's share."""
     own: dict[Tokens, float] = {}
     for option in sorted(set(options), key=len, reverse=True):
         longer = sum(share for other, share in own.items() if _extends(other, option))
-        own[option] = max(math.exp(logs[option] - top) - longer, 0.0)
-    total = sum(own[option] for option in options)
-    return [own[option] / total for option in options]
+        own[option] = max(math.exp(logs[option]) - longer, 0.0)
+    return own

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
+from PIL.Image import Image
 from transformers import BatchFeature
 
 from fairbench.errors import InputError
 from fairbench.models.chat import Conversation, Message, split_prefill
 from fairbench.models.control_tokens import defuse
+from fairbench.models.shared_prefix import Tokens, common_length
 
 _MARK = "Zebrawood"
+# What image processors call cutting an image into tiles.
+_TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 
 
 class ChatTemplate:
@@ -34,11 +39,11 @@ class ChatTemplate:
         ids = self._encode([conversation])["input_ids"][0]
         return tuple(map(int, ids))
 
-    def padded(self, conversations: Sequence[Conversation]) -> BatchFeature:
-        """Tensors for `generate`, padded on the left."""
+    def padded(self, conversations: Sequence[Conversation], tiles: bool = True) -> BatchFeature:
+        """Tensors for `generate`, padded on the left. With `tiles`, the processor may tile."""
         if self._takes_images:
-            padding = {"padding": True, "padding_side": "left"}
-            return self._encode(conversations, return_tensors="pt", processor_kwargs=padding)
+            options = {"padding": True, "padding_side": "left", **({} if tiles else self._untiled)}
+            return self._encode(conversations, return_tensors="pt", processor_kwargs=options)
         rows = [self.token_ids(conversation) for conversation in conversations]
         width = max(map(len, rows))
         inputs = {
@@ -47,13 +52,72 @@ class ChatTemplate:
         }
         return BatchFeature(inputs, tensor_type="pt")
 
+    def image_prefix(self, image: Image) -> BatchFeature | None:
+        """The inputs that precede any question about the image, which is not tiled.
+
+        None if the template puts the image after the question.
+        """
+        if (own := self.question_ids(_MARK)) is None:
+            return None
+        inputs = self.padded([[Message("user", _MARK, image)]], tiles=False)
+        shape, end = inputs["input_ids"].shape, -len(own)
+        if tuple(inputs["input_ids"][0, end:].tolist()) != own:
+            return None
+        for name, value in inputs.items():
+            if name.endswith(("_ids", "_mask")) and value.shape == shape:
+                inputs[name] = value[:, :end]
+        return inputs
+
+    def question_ids(self, question: str) -> Tokens | None:
+        """What follows `image_prefix`, up to the reply. None if the two do not split cleanly."""
+        ids, opening = self._unexpanded(question), self._before_question
+        return ids[len(opening) :] if opening and ids[: len(opening)] == opening else None
+
+    def reply_ids(self, text: str) -> Tokens:
+        """`text` as the opening of a reply, with any space that the template puts before it."""
+        before, space = self._before_reply
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        # In context, since SentencePiece spells the first word of a text as if after a space.
+        opening, whole = encode(before), encode(before + space + text)
+        in_context = whole[: len(opening)] == opening
+        return tuple(whole[len(opening) :] if in_context else encode(space + text))
+
     def turn_end(self) -> set[int]:
         """The control token that closes a reply, which some generation configs leave out."""
         text = self._text([Message("user", "Hello"), Message("assistant", _MARK)])
         after = self._tokenizer.encode(text.partition(_MARK)[2].strip(), add_special_tokens=False)
         return set(after[:1]) & set(self._tokenizer.added_tokens_decoder)
 
-    def _encode(self, conversations: Sequence[Conversation], **options: Any) -> Any:
+    @cached_property
+    def _untiled(self) -> dict[str, Any]:
+        known = self._processor.image_processor.valid_kwargs.__annotations__
+        return {name: False for name in _TILING if name in known}
+
+    @cached_property
+    def _before_question(self) -> Tokens:
+        """Empty unless the image is among these tokens."""
+        texts = [self._text([Message("user", _MARK, image)]) for image in (Image(), None)]
+        if len({text.partition(_MARK)[2] for text in texts}) > 1:
+            return ()
+        rows = [self._unexpanded(question) for question in (_MARK, "Hello")]
+        return rows[0][: common_length(rows)]
+
+    def _unexpanded(self, question: str) -> Tokens:
+        """With the image's placeholder as the template writes it, so no image is processed."""
+        text = self._encode([[Message("user", question, Image())]], tokenize=False)[0]
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False))
+
+    @cached_property
+    def _before_reply(self) -> tuple[str, str]:
+        """A prompt, and the space between it and a reply: SmolVLM's ends with "Assistant:"."""
+        question = Message("user", "Hello")
+        prompt = self._encode([[question]], tokenize=False)[0]
+        answered = self._text([question, Message("assistant", _MARK)])
+        return prompt, " " * (f" {_MARK}" in answered and not prompt[-1].isspace())
+
+    def _encode(
+        self, conversations: Sequence[Conversation], tokenize: bool = True, **options: Any
+    ) -> Any:
         parts = [split_prefill(conversation) for conversation in conversations]
         prefilled = any(prefill for _, prefill in parts)
         chats = [
@@ -66,8 +130,8 @@ class ChatTemplate:
             chats,
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
-            tokenize=True,
-            return_dict=True,
+            tokenize=tokenize,
+            return_dict=tokenize,
             **options,
         )
 

@@ -1,12 +1,15 @@
-"""Batched decoding in which all rows attend to one copy of the tokens that they share.
+"""Decoding and scoring in which the tokens that conversations share are computed once.
 
 transformers' caches hold a copy of the shared prefix for every row, and read all of the copies
-at every step. Here the stock model runs with a registered attention function that keeps the
-keys and values itself. Hidden states are [row, head, token, channel] throughout.
+at every step. `SharedPrefixDecoder` runs the stock model with a registered attention function
+that keeps the keys and values itself. Hidden states are [row, head, token, channel] throughout.
+`ImagePrefix` scores answers to many questions about one image.
 """
 
+import copy
+import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,9 +21,13 @@ Tokens = tuple[int, ...]
 # Given the numbers of the unfinished rows and their logits: each one's next token, or None to end.
 Steer = Callable[[Sequence[int], Tensor], list[int | None]]
 _Layers = dict[int, tuple[Tensor, Tensor]]
+# A model's inputs, and for each opening of a sequence the row and column of its last token.
+_Layout = tuple[dict[str, Any], dict[Tokens, tuple[int, int]]]
 
 # Decoders whose only state is keys and values. Each is tested against `generate`.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "qwen2_vl_text", "qwen2_5_vl_text")
+# Decoders that take any attention mask and positions, so that one row can hold a prefix tree.
+_TREE_TYPES = (*MODEL_TYPES, "qwen3_vl_text", "qwen3_vl_moe_text")
 
 _NAME = "fairbench_shared_prefix"
 _BLOCK = 128
@@ -155,7 +162,7 @@ class SharedPrefixDecoder:
                 tokens = steer(rows, self._feed(memory, [[tokens[slot]] for slot in order]))
 
     def _read(self, prompts: Sequence[Tokens]) -> tuple[_Memory, Tensor]:
-        shared = _common_length(prompts) if self.share else 0
+        shared = common_length(prompts) if self.share else 0
         width = max(map(len, prompts))
         tokens = [(0,) * (width - len(prompt)) + prompt[shared:] for prompt in prompts]
         positions = [[_PADDING] * (width - len(p)) + list(range(shared, len(p))) for p in prompts]
@@ -205,6 +212,92 @@ class SharedPrefixDecoder:
             decoder.set_attn_implementation(before)
 
 
+class ImagePrefix:
+    """The cache of a conversation's opening, image included, as the stock model computes it."""
+
+    @staticmethod
+    def supports(model: Any) -> bool:
+        """Not where text reaches the image by cross-attention, which needs inputs of its own."""
+        return (
+            not model.config.is_encoder_decoder
+            and not getattr(model.config.get_text_config(), "cross_attention_layers", None)
+            and "logits_to_keep" in inspect.signature(model.forward).parameters
+        )
+
+    @torch.inference_mode()
+    def __init__(self, model: Any, inputs: Mapping[str, Tensor]) -> None:
+        self._model = model
+        self._length = inputs["input_ids"].shape[1]
+        output = model(**inputs, use_cache=True, logits_to_keep=1)
+        # transformers renamed `past_key_values`.
+        self._cache_name = "cache" if "cache" in output else "past_key_values"
+        self._cache = output[self._cache_name]
+        # Under M-RoPE, an image takes up fewer positions than it has tokens.
+        shift = getattr(model.base_model, "rope_deltas", None)
+        self._next_position = self._length + (0 if shift is None else int(shift))
+        known = model.config.get_text_config().model_type in _TREE_TYPES
+        self._packs = known and not any(self._cache.is_sliding)
+
+    @torch.inference_mode()
+    def score(self, questions: Sequence[Tokens], answers: Sequence[Tokens]) -> Tensor:
+        """[question, answer]: the log-probability of the answer after prefix and question."""
+        pairs = [(question, answer) for question in questions for answer in answers]
+        sequences = list(dict.fromkeys((question + answer)[:-1] for question, answer in pairs))
+        inputs, places = self._as_tree(sequences) if self._packs else self._as_rows(sequences)
+        steps = [
+            (*places[question + answer[:count]], token)
+            for question, answer in pairs
+            for count, token in enumerate(answer)
+        ]
+        rows, columns, tokens = self._tensor(steps).T
+        kept, columns = columns.unique(return_inverse=True)
+        logits = self._model(**inputs, use_cache=True, logits_to_keep=kept).logits
+        logs = logits.log_softmax(-1, dtype=torch.float32)[rows, columns, tokens].cpu()
+        sums = [part.sum() for part in logs.split([len(answer) for _, answer in pairs])]
+        return torch.stack(sums).view(len(questions), -1)
+
+    def _as_tree(self, sequences: Sequence[Tokens]) -> _Layout:
+        """One row that holds each distinct opening once. A token sees only its own ancestors."""
+        nodes = list(dict.fromkeys(opening for row in sequences for opening in _openings(row)))
+        places = {node: (0, column) for column, node in enumerate(nodes)}
+        dtype = self._model.dtype
+        mask = torch.full((len(nodes),) * 2, torch.finfo(dtype).min, dtype=dtype)
+        for column, node in enumerate(nodes):
+            if len(node) > 1:
+                mask[column] = mask[places[node[:-1]][1]]
+            mask[column, column] = 0
+        mask = torch.nn.functional.pad(mask, (self._length, 0))
+        inputs = {
+            "input_ids": self._tensor([[node[-1] for node in nodes]]),
+            "position_ids": self._tensor([[self._next_position + len(n) - 1 for n in nodes]]),
+            "attention_mask": mask[None, None].to(self._model.device),
+            self._cache_name: copy.deepcopy(self._cache),
+        }
+        return inputs, places
+
+    def _as_rows(self, sequences: Sequence[Tokens]) -> _Layout:
+        """A copy of the cache for each row. Padding on the right is seen by no causal model."""
+        inner = {opening for row in sequences for opening in _openings(row[:-1])}
+        rows = [row for row in sequences if row not in inner]
+        places = {
+            opening: (number, len(opening) - 1)
+            for number, row in enumerate(rows)
+            for opening in _openings(row)
+        }
+        width = max(map(len, rows))
+        cache = copy.deepcopy(self._cache)
+        cache.reorder_cache(self._tensor([0] * len(rows)))
+        ids = self._tensor([row + row[-1:] * (width - len(row)) for row in rows])
+        return {"input_ids": ids, self._cache_name: cache}, places
+
+    def _tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, device=self._model.device)
+
+
+def _openings(tokens: Tokens) -> Iterator[Tokens]:
+    return (tokens[:end] for end in range(1, len(tokens) + 1))
+
+
 def _joined(first: _Layers, second: _Layers) -> _Layers:
     return {
         layer: (torch.cat([keys, second[layer][0]], 1), torch.cat([values, second[layer][1]], 1))
@@ -212,7 +305,7 @@ def _joined(first: _Layers, second: _Layers) -> _Layers:
     }
 
 
-def _common_length(prompts: Sequence[Tokens]) -> int:
+def common_length(prompts: Sequence[Tokens]) -> int:
     """Leaves every prompt at least one token of its own, whose logits start its reply."""
     first, last, most = min(prompts), max(prompts), min(map(len, prompts)) - 1
     return next((i for i in range(most) if first[i] != last[i]), most)
