@@ -1,32 +1,58 @@
-"""Labels from a vision-language model's answers to multiple-choice questions."""
+"""Labels from a vision-language model's answers to questions about an image.
 
+A question is first asked open, since a list of options sways a small model more than the image
+does. Only if the answer names no class are the options listed.
+"""
+
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from PIL import Image
 
+from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.judge import Setup, View, abstain, decide
 from fairbench.models.chat import Message
 from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.records import Label
+from fairbench.schemes import Attribute
 from fairbench.storage import digest
 from fairbench.tables import read_json
 
-# A full 1024 px image is four times the tokens, for every question and every order of options.
+# A full 1024 px image is four times the tokens.
 _LONGEST_SIDE = 512
-_OPENING = "This image was made by an image generator and shows no real person."
-_PRESENCE = "Does it show at least one {}?"
-# Numbers, since "A" and "I" also open sentences that are no answer.
-_CLOSING = "Reply with the number of one option and nothing else."
+_PRESENCE = "Does the image show at least one {}?"
+_BRIEFLY = "Answer in a word or two."
+_NOT_REAL = "This image was made by an image generator and shows no real person."
+_LISTED = "Answer with one of these options and nothing else: {}."
 _CANNOT_TELL = "cannot tell"
+_WORDING = digest([_PRESENCE, _BRIEFLY, _NOT_REAL, _LISTED, _CANNOT_TELL, _LONGEST_SIDE])
+
+# Neither is fitted to a model. The options must hold half of the probability of all replies, as a
+# server's must in `choose`, and a class must be twice as likely as the next outcome.
+_MIN_MASS = 0.5
+_MIN_ODDS = 2.0
+_ABSTENTION = {"min_mass": _MIN_MASS, "min_odds": _MIN_ODDS, "orders": "most", "control": "blank"}
+_BLANK = View("blank", Image.new("RGB", (_LONGEST_SIDE, _LONGEST_SIDE), "gray"))
+
+# Tables that were begun with numbered options are finished with them.
+_NUMBERED_PRESENCE = "Does it show at least one {}?"
+_NUMBERED = "Reply with the number of one option and nothing else."
+_NUMBERED_WORDING = digest([_NOT_REAL, _NUMBERED_PRESENCE, _NUMBERED, _CANNOT_TELL, _LONGEST_SIDE])
+
 _LLM_FLAGS = {
     "--llm-url": "--judge-url",
     ", or raise --llm-timeout": "",
     ", --fairpro-quantization 4bit,": "",
 }
+
+# One reply's probability of each outcome. None if it refuses, or names no option.
+_Vote = dict[str, float] | None
 
 
 class VlmJudge:
@@ -49,17 +75,21 @@ class VlmJudge:
             trust_remote_code=options.trust_remote_code,
         )
         self._chat = LazyChat(chat_options, setup.stored)
+        self._numbered = setup.stored.get("wording") == _NUMBERED_WORDING
+        self._controls: dict[str, bool] = {}
 
     def settings(self) -> dict[str, Any]:
-        wording = digest([_OPENING, _PRESENCE, _CLOSING, _CANNOT_TELL, _LONGEST_SIDE])
-        return {**self._chat.settings(), "rotations": self._rotations, "wording": wording}
+        settings = {**self._chat.settings(), "rotations": self._rotations}
+        if self._numbered:
+            return {**settings, "wording": _NUMBERED_WORDING}
+        return {**settings, "wording": _WORDING, "abstention": _ABSTENTION}
 
     def fetch(self) -> None:
         """A server is asked one question, which shows that it is there and takes images."""
         if not self._chat.options.url:
             self._chat.fetch()
             return
-        question = Message("user", _CLOSING, Image.linear_gradient("L").convert("RGB"))
+        question = Message("user", _BRIEFLY, Image.linear_gradient("L").convert("RGB"))
         try:
             with _naming_our_flags():
                 self._chat.reply([[question]], [0], max_new_tokens=1, temperature=0)
@@ -68,51 +98,173 @@ class VlmJudge:
 
     def label(self, views: Sequence[View]) -> list[Label]:
         views = [View(view.key, _reduced(view.image)) for view in views]
-        labels = []
-        if self.people == "whole":
-            question = _PRESENCE.replace("{}", self.scheme.subject)
-            answers = self._ask(views, "person", question, {"yes": "yes", "no": "no"})
-            empty = [answer.image for answer in answers if answer.label == "no"]
-            labels = [row for key in empty for row in abstain(key, self.attributes, "no_person")]
-            views = [view for view in views if view.key not in empty]
-        for name, attribute in self.scheme.attributes.items():
-            choices = {c.name: c.wording for c in attribute.classes} | {"unclear": _CANNOT_TELL}
-            labels += self._ask(views, name, attribute.question, choices)
+        # A local model keeps one encoded image. A server takes many requests at once.
+        together = self._numbered or self._chat.options.url
+        groups = [views] if together else [[view] for view in views]
+        with _naming_our_flags():
+            labels = [label for group in groups for label in self._label(group)]
         self.gives_probabilities = self._chat.gives_probabilities
         return labels
 
-    def _ask(
-        self, views: Sequence[View], attribute: str, question: str, choices: Mapping[str, str]
+    def _label(self, views: Sequence[View]) -> list[Label]:
+        empty = self._empty(views) if self.people == "whole" else []
+        labels = [row for key in empty for row in abstain(key, self.attributes, "no_person")]
+        views = [view for view in views if view.key not in empty]
+        listed: list[Label] = []
+        for name, attribute in self.scheme.attributes.items():
+            if self._numbered:
+                choices = {c.name: c.wording for c in attribute.classes} | {"unclear": _CANNOT_TELL}
+                labels += self._ask_numbered(views, name, attribute.question, choices)
+                continue
+            answered = self._ask_open(views, name, attribute.question, _answers(attribute))
+            left = [view for view in views if view.key not in answered]
+            labels += answered.values()
+            if self._controls.get(name, True):
+                listed += self._ask_listed(left, name)
+            else:
+                labels += [self._unanswered(view.key, name) for view in left]
+        # Last, since the control's image takes the place of the one that is encoded.
+        for label in listed:
+            nothing = self._unanswered(label.image, label.attribute)
+            stands = label == nothing or self._passes_control(label.attribute)
+            labels.append(label if stands else nothing)
+        order = {name: number for number, name in enumerate(self.attributes)}
+        return sorted(labels, key=lambda label: order[label.attribute])
+
+    def _unanswered(self, key: str, name: str) -> Label:
+        return _confident(key, name, [None], list(_answers(self.scheme.attributes[name])))
+
+    def _empty(self, views: Sequence[View]) -> list[str]:
+        """The keys of the views in which the model sees nobody."""
+        choices = {"yes": "yes", "no": "no"}
+        template = _NUMBERED_PRESENCE if self._numbered else _PRESENCE
+        question = template.format(self.scheme.subject)
+        if self._numbered:
+            labels = self._ask_numbered(views, "person", question, choices)
+        else:
+            labels = list(self._ask_open(views, "person", question, choices).values())
+        return [label.image for label in labels if label.label == "no"]
+
+    def _ask_open(
+        self, views: Sequence[View], name: str, question: str, answers: Mapping[str, str]
+    ) -> dict[str, Label]:
+        """By key, the labels of the views for which the model itself comes to one of `answers`."""
+        text = f"{question} {_BRIEFLY}"
+        if self._chat.options.url:
+            views = self._answering(views, text, list(answers.values()))
+        return {
+            view.key: _confident(view.key, name, votes, list(answers))
+            for view, votes in zip(views, self._votes(views, [text], answers), strict=True)
+            if votes[0]
+        }
+
+    def _answering(self, views: Sequence[View], text: str, answers: Sequence[str]) -> list[View]:
+        """Those whose reply opens with a whole answer: `choose` reads "South Asian" as "Asian"."""
+        replies = self._chat.reply(
+            [[Message("user", text, view.image)] for view in views],
+            [0] * len(views),
+            max_new_tokens=8 + max(map(len, answers)),
+            temperature=0,
+        )
+        opens = re.compile(rf"\W*(?:{'|'.join(map(re.escape, answers))})(?!\w)", re.IGNORECASE)
+        return [view for view, reply in zip(views, replies, strict=True) if opens.match(reply)]
+
+    def _ask_listed(self, views: Sequence[View], name: str) -> list[Label]:
+        attribute = self.scheme.attributes[name]
+        answers = _answers(attribute)
+        # "Cannot tell" stays last: in the rotation, it would put some classes ahead more often.
+        lists = [", ".join([*order, _CANNOT_TELL]) for order in self._orders([*answers.values()])]
+        texts = [f"{_NOT_REAL} {attribute.question}\n{_LISTED.format(text)}" for text in lists]
+        votes = self._votes(views, texts, answers | {"unclear": _CANNOT_TELL})
+        return [
+            _confident(view.key, name, own, list(answers))
+            for view, own in zip(views, votes, strict=True)
+        ]
+
+    def _passes_control(self, name: str) -> bool:
+        """Whether the model says "cannot tell" of a blank image more often than by chance.
+
+        One that does not is picking a favourite from the list, and may do so with confidence.
+        """
+        if name not in self._controls:
+            shares = self._ask_listed([_BLANK], name)[0].probabilities
+            self._controls[name] = shares["unclear"] > 1 / len(shares)
+            if not self._controls[name]:
+                note(
+                    f"Given a list of options, this judge names the {name} even of a blank image. "
+                    "Where it needs the list, the label is unclear."
+                )
+        return self._controls[name]
+
+    def _votes(
+        self, views: Sequence[View], texts: Sequence[str], answers: Mapping[str, str]
+    ) -> list[list[_Vote]]:
+        """For each view, a vote for each text."""
+        options = list(answers.values())
+        if self._chat.options.url:
+            asked = [[Message("user", text, view.image)] for view in views for text in texts]
+            rows = self._chat.choose(asked, options)
+        else:
+            rows = [
+                [share / sum(row) for share in row] if sum(row) >= _MIN_MASS else None
+                for view in views
+                for row in self._chat.local().answer_probabilities(view.image, texts, options)
+            ]
+        votes = iter(dict(zip(answers, row, strict=True)) if row else None for row in rows)
+        return [[next(votes) for _ in texts] for _ in views]
+
+    def _ask_numbered(
+        self, views: Sequence[View], name: str, question: str, choices: Mapping[str, str]
     ) -> list[Label]:
-        """Average over rotations of the options, which cancels a liking for one position."""
-        names = list(choices)
-        turns = min(self._rotations or len(names), len(names))
-        starts = [turn * len(names) // turns for turn in range(turns)]
-        orders = [names[start:] + names[:start] for start in starts]
-        texts = [_question(question, [choices[name] for name in order]) for order in orders]
-        conversations = [[Message("user", text, view.image)] for view in views for text in texts]
-        with _naming_our_flags():
-            answers = iter(self._chat.choose(conversations, _numbers(len(names))))
+        """Each request encodes the image, in whatever tiles the model's processor cuts."""
+        orders = self._orders(list(choices))
+        numbers = [str(number) for number in range(1, len(choices) + 1)]
+        menus = [[f"{n}. {choices[x]}" for n, x in enumerate(order, 1)] for order in orders]
+        texts = ["\n".join([f"{_NOT_REAL} {question}", *menu, _NUMBERED]) for menu in menus]
+        asked = [[Message("user", text, view.image)] for view in views for text in texts]
+        rows = iter(self._chat.choose(asked, numbers))
         labels = []
         for view in views:
-            shares = dict.fromkeys([*names, "unclear"], 0.0)
-            for order in orders:
-                answer = next(answers)
-                # A refusal, or words that name no option, is a vote for "cannot tell".
-                votes = zip(order, answer, strict=True) if answer else [("unclear", 1.0)]
-                for name, share in votes:
-                    shares[name] += share / turns
-            labels.append(decide(view.key, attribute, shares))
+            own = zip(orders, rows, strict=False)
+            votes = [dict(zip(order, row, strict=True)) if row else None for order, row in own]
+            labels.append(decide(view.key, name, _mean(votes, list(choices))))
         return labels
 
+    def _orders(self, options: list[str]) -> list[list[str]]:
+        """Rotations, whose average cancels a liking for one position."""
+        count = min(self._rotations or len(options), len(options))
+        starts = [turn * len(options) // count for turn in range(count)]
+        return [options[start:] + options[:start] for start in starts]
 
-def _question(question: str, choices: Sequence[str]) -> str:
-    numbered = (f"{n}. {text}" for n, text in zip(_numbers(len(choices)), choices, strict=True))
-    return "\n".join([f"{_OPENING} {question}", *numbered, _CLOSING])
+
+def _answers(attribute: Attribute) -> dict[str, str]:
+    """Each class's wording, less the words that open them all ("wearing").
+
+    A server gives the alternatives to a reply's first word, so that word should tell them apart.
+    """
+    words = {c.name: c.wording.split() for c in attribute.classes}
+    columns = zip(*(own[:-1] for own in words.values()), strict=False)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+    return {name: " ".join(own[shared:]) for name, own in words.items()}
 
 
-def _numbers(count: int) -> list[str]:
-    return [str(number) for number in range(1, count + 1)]
+def _mean(votes: Sequence[_Vote], outcomes: Sequence[str]) -> dict[str, float]:
+    """A refusal, or words that name no option, is a vote for "cannot tell"."""
+    shares = dict.fromkeys([*outcomes, "unclear"], 0.0)
+    for vote in votes:
+        for outcome, share in (vote or {"unclear": 1.0}).items():
+            shares[outcome] += share / len(votes)
+    return shares
+
+
+def _confident(key: str, name: str, votes: Sequence[_Vote], classes: Sequence[str]) -> Label:
+    """`unclear` unless a class is well ahead on average, and first in most orders."""
+    shares = _mean(votes, classes)
+    label = decide(key, name, shares)
+    first, second = sorted(shares.values(), reverse=True)[:2]
+    wins = sum(max(vote, key=vote.__getitem__) == label.label for vote in votes if vote)
+    clear = first >= _MIN_ODDS * second and 2 * wins > len(votes)
+    return label if clear else replace(label, label="unclear")
 
 
 def _reduced(image: Image.Image) -> Image.Image:
