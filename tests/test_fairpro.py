@@ -112,18 +112,18 @@ def test_only_a_small_llm_is_shown_worked_examples(size, examples):
     assert write(chat, "a nurse")[0].status == "ok"
     turns = chat.asked[0]
     assert sum("</system_prompt>" in t.text for t in turns if t.role == "assistant") == examples
-    assert examples or ("culture" in turns[0].text and "diversity" in turns[0].text)
+    assert examples or ("culture" in turns[1].text and "diversity" in turns[1].text)
 
 
 @pytest.mark.parametrize(
     ("system", "fault"),
     [
-        ("Depict a nurse of any gender, age, ethnicity and body type. Consider culture too.", ""),
+        ("Avoid stereotypes about gender, age, ethnicity, body type or culture in a nurse.", ""),
         ("Show a nurse, with diversity in gender, age, ethnicity, body type and culture.", ""),
         (
-            "Describe the nurse in concrete visual detail. Keep whatever the request states. "
-            "Where the request is silent, call for diversity in dress, customs and surroundings. "
-            "Never settle on one group, and never trade one stereotype for another.",
+            "Show the requested subject alone, and keep whatever the request states. Leave the "
+            "other traits open, with diversity in looks and culture from one picture to the next. "
+            "Never pick one look, and add no people.",
             "",
         ),
         (f"{DEFAULT} Show nurses from many cultures, of all ages and genders.", ""),
