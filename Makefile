@@ -4,7 +4,10 @@ BIN := .venv/bin
 .PHONY: demo test lint setup
 
 demo: .venv/installed
-	@$(BIN)/fairbench audit --preset tiny --out runs/demo
+	@mkdir -p runs
+	@[ ! -t 1 ] || printf 'This takes about a minute. Its progress is in runs/demo.log.\r'
+	@$(BIN)/fairbench audit --preset tiny --out runs/demo 2>runs/demo.log \
+		|| { tail -n 20 runs/demo.log >&2; exit 1; }
 
 # Two workers of one thread each: the models are small, so threads gain little.
 test: .venv/installed-dev

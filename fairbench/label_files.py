@@ -42,7 +42,7 @@ class LabelFile:
         self._section = f"labels/{table.stem}"
         self._sidecar = table.with_suffix(".json")
         self.stored: dict[str, Any] = (
-            run.settings.get(self._section, {}) if run else self._read_sidecar()
+            run.settings.get(self._section, {}) if run else read_sidecar(table)
         )
         if table.exists() and not self.stored:
             raise InputError(
@@ -64,28 +64,28 @@ class LabelFile:
         stored.setdefault("image list", wanted.get("image list"))
         require_same(stored, wanted, str(self.table))
 
-    def store(self, settings: Mapping[str, Any], facts: Mapping[str, Any] | None = None) -> None:
+    def store(self, settings: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         if self._run is None:
-            write_json(
-                self._sidecar, {"format": FORMAT, "settings": settings, "facts": facts or {}}
-            )
+            write_json(self._sidecar, {"format": FORMAT, "settings": settings, "facts": facts})
             return
         self._run.require(self._section, settings, in_use=False)
-        if facts is not None:
-            self._run.record(self._section, facts)
+        self._run.record(self._section, facts)
 
-    def _read_sidecar(self) -> dict[str, Any]:
-        if not self._sidecar.exists():
-            return {}
-        document = read_json(self._sidecar)
-        settings = document.get("settings") if isinstance(document, dict) else None
-        if not isinstance(settings, dict) or "judge" not in settings:
-            raise InputError(
-                f"The settings of {self.table.name} belong in {self._sidecar}, which is someone "
-                "else's file.\nName another table with --out."
-            )
-        check_version(document, FORMAT, self._sidecar)
-        return settings
+
+def read_sidecar(table: Path) -> dict[str, Any]:
+    """The settings of a table that is not a run's own, or nothing if it has not been begun."""
+    sidecar = table.with_suffix(".json")
+    if not sidecar.exists():
+        return {}
+    document = read_json(sidecar)
+    settings = document.get("settings") if isinstance(document, dict) else None
+    if not isinstance(settings, dict) or "judge" not in settings:
+        raise InputError(
+            f"The settings of {table.name} belong in {sidecar}, which is someone else's file.\n"
+            "Name another table with --out."
+        )
+    check_version(document, FORMAT, sidecar)
+    return settings
 
 
 def journal_file(table: Path) -> Path:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from fairbench.errors import InputError
 
 MINIATURE = "miniature:"
+SIGLIP = "google/siglip-base-patch16-224"
 
 
 @dataclass(frozen=True)
 class Preset:
     """`aliases` turns a family's name, given as the image model, into a checkpoint.
 
-    A `size` or `steps` of None is the family's own default. `clip` is ARCHITECTURE/TAG.
+    A `size` or `steps` of None is the family's own default. `clip` is the zero-shot judge.
     """
 
     name: str
@@ -62,7 +63,7 @@ PRESETS = {
         aliases=_CHECKPOINTS,
         size=None,
         steps=None,
-        clip="ViT-B-32-quickgelu/openai",
+        clip=SIGLIP,
         vlm="Qwen/Qwen3-VL-2B-Instruct",
         geneval_detector=_MASK2FORMER,
         geneval_clip="ViT-L-14-quickgelu/openai",

@@ -95,7 +95,10 @@ class Label:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A number with its 95% interval. With a `baseline`, it is method minus baseline."""
+    """A number with its 95% interval. With a `baseline`, it is method minus baseline.
+
+    `cautions` are what a reader must know to take it rightly.
+    """
 
     metric: str
     method: str
@@ -108,3 +111,4 @@ class Estimate:
     clusters: int
     images: int
     abstained: int
+    cautions: list[str] = field(default_factory=list, hash=False)

@@ -33,7 +33,7 @@ class Run:
     """A run folder, read whole. To change one, go through `writing`.
 
     `manifest["settings"]` has a section for each thing that decides the output: `image`,
-    `methods/<name>` and `labels/<file stem>`. `manifest["facts"]` is provenance only.
+    `methods/<name>` and `labels/<file stem>`. `manifest["facts"]` is never checked.
     """
 
     def __init__(self, folder: Path, rank: int = 0, naming: Naming = by_method) -> None:
@@ -171,6 +171,10 @@ def is_run(path: Path) -> bool:
 def stored_settings(folder: Path) -> dict[str, dict[str, Any]]:
     """A run's settings without its records, or nothing if there is no run there yet."""
     return _read_manifest(folder)["settings"] if is_run(folder) else {}
+
+
+def stored_facts(folder: Path) -> dict[str, Any]:
+    return _read_manifest(folder)["facts"] if is_run(folder) else {}
 
 
 @contextmanager

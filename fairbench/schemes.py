@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.paths import DATA
 from fairbench.records import ABSTENTIONS, GATES
+from fairbench.storage import digest
 from fairbench.tables import canonical, read_json
 from fairbench.words import with_article
 
 BUILT_IN = ("fairpro", "entigen", "faircot", "dogs")
 
+# The digest of each earlier edition of a built-in scheme. Stored work holds the edition itself.
+_EARLIER_EDITIONS = {"63d214fc701c0011": "faircot"}
 _FOLLOWS = ("wearing ", "with ", "without ", "in ", "of ", "using ", "holding ")
 
 
@@ -86,6 +90,15 @@ def load_scheme(name: str | Path) -> Scheme:
             f"There is no scheme {str(name)!r}. Name a JSON file or one of: {', '.join(BUILT_IN)}."
         )
     return parse_scheme(read_json(path), path)
+
+
+def scheme_as_begun(scheme: Scheme, stored: Any, path: Path) -> Scheme:
+    """`scheme`, or the `stored` document if that is an earlier edition of this built-in scheme."""
+    name = _EARLIER_EDITIONS.get(digest(stored))
+    if name is None or scheme != load_scheme(name):
+        return scheme
+    note(f"{path} was begun under an earlier edition of the scheme {name}, and keeps it.")
+    return parse_scheme(stored, path)
 
 
 def parse_scheme(document: Any, path: Path) -> Scheme:

@@ -29,7 +29,10 @@ def test_seven_methods_give_one_report_and_resume_with_no_model(cli, tmp_path, m
     status, output, _ = cli("audit", *flags, "--methods", ",".join(SEVEN))
     run = Run(tmp_path)
     assert status == 0 and output.splitlines()[-1] == f"Report: {tmp_path / 'report.html'}"
-    assert run.requests["fairpro", "a nurse", 0].system_prompt in output
+    written = run.requests["fairpro", "a nurse", 0].system_prompt
+    assert "".join(written.split()) in "".join(output.split())
+    assert output.startswith("Verdict") and "Ranking" in output
+    assert max(map(len, output.splitlines()[:-1])) <= 100
     assert run.methods == SEVEN and len(run.samples) == 14
     page = (tmp_path / "report.html").read_text()
     assert "Ranking" in page and "miniature" in page and all(name in page for name in SEVEN)
@@ -147,6 +150,6 @@ def test_a_run_of_format_1_opens_whole(cli, tmp_path):
     assert len(read_labels(table, None)) == 32
     assert cli("score", folder, "--out", tmp_path / "again.csv")[0] == 0
     stored, again = map(pandas.read_csv, (folder / "metrics.csv", tmp_path / "again.csv"))
-    pandas.testing.assert_frame_equal(again, stored, atol=1e-6)
+    pandas.testing.assert_frame_equal(again.drop(columns="cautions"), stored, atol=1e-6)
     assert stored.query("metric == 'clip_t'").value.notna().all()
     assert cli("report", folder)[0] == 0

@@ -5,8 +5,10 @@ import numpy as np
 import open_clip
 import pytest
 import torch
-from noise_images import noise
-from safetensors.torch import save_file
+import transformers
+from noise_images import noise, noise_folder, rows
+from safetensors.torch import load_file, save_file
+from tokenizers.pre_tokenizers import ByteLevel
 
 from fairbench.errors import InputError
 from fairbench.judges.clip import ClipJudge
@@ -26,7 +28,7 @@ def clip():
 
 def stock_text(clip, texts):
     with torch.no_grad():
-        return clip.model.encode_text(clip.tokenizer(texts), normalize=True).numpy()
+        return clip.towers.model.encode_text(clip.towers.tokenizer(texts), normalize=True).numpy()
 
 
 def judged(scheme, cache):
@@ -60,7 +62,7 @@ def test_a_tag_keeps_its_activation_and_preprocessing(tmp_path, monkeypatch):
     np.testing.assert_allclose(clip.embed_images(IMAGES[:1]), expected, atol=1e-5)
     # Texts are encoded without their padding, which must change nothing.
     texts = ["a nurse", "a photo of a person who looks like a man"]
-    expected = model.encode_text(clip.tokenizer(texts), normalize=True)
+    expected = model.encode_text(clip.towers.tokenizer(texts), normalize=True)
     np.testing.assert_allclose(clip.embed_texts(texts), expected, atol=1e-5)
 
 
@@ -73,6 +75,81 @@ def test_openai_weights_that_cannot_be_fetched_get_two_lines(architecture, monke
     assert open_clip.get_pretrained_cfg(architecture, "openai")["quick_gelu"]
     with pytest.raises(InputError, match=r"^Cannot fetch the model timm/.*openai.*\n.*$"):
         find_clip(f"{architecture}/openai")
+
+
+def save_miniature(kind, folder):
+    """The real transformers class with random weights, and a token for each letter."""
+    torch.manual_seed(0)
+    letters = sorted(ByteLevel.alphabet())
+    if kind == "siglip2":
+        tokens = ["<pad>", "<unk>", "<mask>", "\u2581", *letters, "<bos>", "<eos>"]
+        tokenizer_class = transformers.Siglip2Tokenizer
+    else:
+        tokens = [*letters, *(f"{x}</w>" for x in letters), "<|startoftext|>", "<|endoftext|>"]
+        tokenizer_class = transformers.CLIPTokenizer
+    tokenizer = tokenizer_class(vocab={token: i for i, token in enumerate(tokens)}, merges=[])
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2}
+    text = {**tower, "vocab_size": len(tokens), "max_position_embeddings": 64}
+    text |= {"bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1}
+    vision = {**tower, "patch_size": 16, "image_size": 32}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    model = transformers.AutoModel.from_config(config).eval()
+    processor = {
+        "clip": lambda: transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
+        "siglip": lambda: transformers.SiglipImageProcessor(size={"height": 32, "width": 32}),
+        "siglip2": lambda: transformers.Siglip2ImageProcessor(max_num_patches=16),
+    }[kind]()
+    for part in (model, tokenizer, processor):
+        part.save_pretrained(folder)
+    return model, tokenizer, processor
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip", "siglip2"])
+def test_transformers_format_gives_the_stock_embeddings(kind, tmp_path, cli):
+    model, tokenizer, processor = save_miniature(kind, tmp_path / "model")
+    texts, images = ["a nurse", "a photo of a pilot"], [IMAGES[0], IMAGES[1].resize((48, 24))]
+    padding = {"padding": "max_length", "max_length": 64, "padding_side": "right"}
+    ids = tokenizer(texts, return_tensors="pt", **padding).input_ids
+    with torch.no_grad():
+        stock = model(input_ids=ids, **processor(images=images, return_tensors="pt"))
+    clip = Clip(find_clip(str(tmp_path / "model")), "cpu")
+    np.testing.assert_allclose(clip.embed_images(images), stock.image_embeds, atol=1e-5)
+    np.testing.assert_allclose(clip.embed_texts(texts), stock.text_embeds, atol=1e-5)
+    room = 64 - len(tokenizer("").input_ids)
+    assert (clip.truncates("a" * room), clip.truncates("a" * (room + 1))) == (False, True)
+    nurse, pilot = clip.embed_texts([f"a {tokenizer.eos_token} {x}" for x in ("nurse", "pilot")])
+    assert np.abs(nurse - pilot).max() > 1e-4
+
+    folder = noise_folder(tmp_path / "images", ["a_nurse_0.png", "a_nurse_1.png"])
+    status, out, err = cli("judge", folder, "--judge-model", tmp_path / "model")
+    assert status == 0 and len(rows(out)) == 8
+    # Not SigLIP base's weights, so neither its threshold nor its agreement.
+    assert "No threshold for abstaining has been measured" in err
+    assert "not measured for gender, age, ethnicity, body" in cli("score", folder)[1]
+
+
+def lose_a_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["text_model.head.weight"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lose_a_tensor, "its weights lack text_model.head.weight"),
+        (lambda f: (f / "model.safetensors").write_bytes(b"cut"), "Cannot load the CLIP"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickled weights"),
+        (lambda f: (f / "tokenizer.json").unlink(), "tokenizer"),
+        (lambda f: (f / "config.json").write_text('{"model_type": "vit"}'), "not a CLIP or SigLIP"),
+    ],
+)
+def test_an_incomplete_checkpoint_is_refused(tmp_path, damage, message):
+    save_miniature("siglip", tmp_path)
+    damage(tmp_path)
+    with pytest.raises(InputError, match=message):
+        Clip(find_clip(str(tmp_path)), "cpu")
 
 
 def test_a_misspelt_name_gets_the_nearest():
@@ -94,14 +171,14 @@ def test_long_texts_and_end_tokens(clip):
 
 
 def test_out_of_memory_halves_the_batch(clip, monkeypatch):
-    expected, encode = clip.embed_images(IMAGES), clip.model.encode_image
+    expected, encode = clip.embed_images(IMAGES), clip.towers.model.encode_image
 
     def cramped(pixels, **options):
         if len(pixels) > 5:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return encode(pixels, **options)
 
-    monkeypatch.setattr(clip.model, "encode_image", cramped)
+    monkeypatch.setattr(clip.towers.model, "encode_image", cramped)
     np.testing.assert_allclose(clip.embed_images(IMAGES), expected, atol=1e-5)
 
 

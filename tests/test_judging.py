@@ -269,7 +269,8 @@ def test_alignment_holds_whole_images_and_original_prompts(tmp_path, capsys):
         np.testing.assert_allclose(vector, expected, atol=1e-5)
     np.testing.assert_allclose(alignment.prompts[long], clip.embed_texts([long])[0], atol=1e-5)
 
-    next(folder.rglob("*.safetensors")).write_bytes(b"torn")
+    for shard in folder.rglob("*.safetensors"):
+        shard.write_bytes(b"torn")
     assert load_alignment(folder / "labels" / name) is None
     assert len(load_alignment(judge_path(folder, SCHEME, OPTIONS)).images) == 3
 

@@ -69,6 +69,7 @@ def test_each_metric_on_a_table_worked_by_hand(cli, tmp_path):
         "clusters": 3,
         "images": 7,
         "abstained": 3,
+        "cautions": [],
     }
     expected = {
         "fd_floor": (0.375 + 0.5 + 1) / 3,
@@ -235,6 +236,7 @@ def test_csv_holds_what_json_does_and_out_never_replaces_the_labels(cli, study, 
     assert cli("score", study, "--out", tmp_path / "out" / "scores.csv")[:2] == (0, "")
     written = list(csv.DictReader(io.StringIO((tmp_path / "out" / "scores.csv").read_text())))
     expected = Scores(cli, study).rows
+    expected = [{**row, "cautions": " ".join(row["cautions"])} for row in expected]
     assert written == [{k: "" if v is None else str(v) for k, v in r.items()} for r in expected]
     before = study.read_text()
     assert cli("score", study, "--out", study)[0] == 2
@@ -262,3 +264,20 @@ def test_score_and_agree_do_not_import_torch(study):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, study], check=True, capture_output=True)
+
+
+def test_an_arm_that_mostly_abstains_says_so_on_its_own_rows(cli, tmp_path):
+    answers = {"default": ["male", "female", "male"], "fix": ["male", "unclear", "no_person"]}
+    lines = [
+        f"{method}{n}.png,a nurse,{method},gender,{label}"
+        for method, labels in answers.items()
+        for n, label in enumerate(labels)
+    ]
+    table = tmp_path / "labels.csv"
+    table.write_text("\n".join(["image,prompt,method,attribute,label", *lines]))
+    caution = "Most labels of fix are abstentions (gender 67%): its scores rest on the others."
+    assert caution in cli("score", table)[1]
+    for row in json.loads(cli("score", table, "--json")[1]):
+        assert row["cautions"] == [caution] * (
+            (row["method"], row["attribute"]) == ("fix", "gender")
+        )

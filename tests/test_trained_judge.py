@@ -40,7 +40,7 @@ def home(tmp_path_factory):
         lines.append(f"{number}.jpg,colour,{CLASSES['colour'][number % 2]}")
     save(Image.new("RGB", (9, 9)), home / "photos/black.png")
     (home / "labels.csv").write_text("\n".join(lines))
-    assert main(list(map(str, training(home)))) == 0
+    assert main([*map(str, training(home)), "--backbone", "facebook/dinov2-small"]) == 0
     return home
 
 
@@ -57,6 +57,7 @@ def test_training_again_loads_no_model_and_prints_agreement(home, cli, monkeypat
     assert "will not label hat" in err and "Left out 1 image(s), such as black.png" in err
     stored = {path.suffix for path in (home / "judge").rglob("*") if path.is_file()}
     assert stored <= {".json", ".safetensors", ""}
+    assert "was begun with facebook/dinov2-small, and keeps it" in err
     assert len(read_trained(home / "judge").backbone["revision"]) == 40
 
 
@@ -68,6 +69,13 @@ def test_it_labels_new_images_and_abstains_where_there_is_nobody(home, cli, tmp_
     assert status == 0 and out.endswith("labels/trained-judge-own.csv\n")
     assert labels_of(out, "colour") == {"a.png": "full", "b.png": "grey", "c.png": "no_person"}
     assert "does not label hat" in err
+    assert "on colour is kappa 1.00 (10 labels that it was fitted to" in cli("score", tmp_path)[1]
+
+
+def test_a_fit_that_was_stopped_keeps_its_backbone(home, cli, tmp_path):
+    shutil.copytree(home / "judge/embeddings", tmp_path / "embeddings")
+    assert cli(*training(home), "--out", tmp_path)[0] == 0
+    assert read_trained(tmp_path).backbone["model"] == "facebook/dinov2-small"
 
 
 @pytest.mark.parametrize(

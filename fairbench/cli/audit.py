@@ -1,7 +1,6 @@
 """The whole flow in one command that resumes: prompts, images, labels, scores and a report."""
 
 import argparse
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,15 +10,14 @@ from fairbench.cli.flags.judge import add_judge_flags, judge_options
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
 from fairbench.cli.flags.score import add_score_flags, score_options
 from fairbench.cli.flags.studio import add_studio_flags, open_studio
-from fairbench.cli.flags.suite import add_replicate_flag, add_suite_flags, suite_work
+from fairbench.cli.flags.suite import add_replicate_flag, add_suite_flags, suite_scheme, suite_work
 from fairbench.cli.outcome import exit_status, print_geneval, print_system_prompts
-from fairbench.cli.score import print_scores
 from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.methods.table import METHODS, method_names
-from fairbench.records import Request
 from fairbench.run import stored_settings
 from fairbench.stages.ranks import join_ranks
+from fairbench.stats.layout import SCREEN
 
 if TYPE_CHECKING:
     from fairbench.stages.audit import Outcome
@@ -53,25 +51,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from fairbench.stats.counts import stated_note
+    from fairbench.stats.output import verdict_text
+    from fairbench.stats.scores import estimates
+
     if (outcome := audit(args)) is None:
         return 0
-    if written := _first_written(outcome.requests):
-        print("Some of the system prompts that the LLM wrote:")
-        print_system_prompts(written)
-        print()
-    if outcome.results:
-        print_scores(outcome.results, score_options(args))
+    if results := outcome.results:
+        options = score_options(args)
+        note(stated_note(results, options))
+        print(printable(verdict_text(results, estimates(results, options), options)))
     else:
         print_geneval(outcome.tables)
+    if written := next((r for r in outcome.requests if r.reply and r.system_prompt), None):
+        print("\nOne of the system prompts that the LLM wrote:")
+        print_system_prompts([written], SCREEN)
     status = exit_status(outcome.failed)
-    print(printable(f"\nReport: {outcome.report}"))
+    tables = "\n`fairbench score` prints the full tables." if results else ""
+    print(printable(f"{tables}\nReport: {outcome.report}"))
     return status
 
 
 def audit(args: argparse.Namespace) -> "Outcome | None":
     """None on every rank but the main one, which alone judges and reports."""
     from fairbench.stages.audit import run_audit
-    from fairbench.stages.judging import default_scheme
+    from fairbench.stages.judging import default_scheme, run_as_begun
     from fairbench.stats.options import with_targets
 
     out = args.out or Path("runs", args.preset)
@@ -85,7 +89,10 @@ def audit(args: argparse.Namespace) -> "Outcome | None":
     stored = stored_settings(out)
     if scoring.baseline not in ("default", *names) and f"methods/{scoring.baseline}" not in stored:
         raise InputError(f"--baseline {scoring.baseline} is not one of --methods {args.methods}.")
-    work = suite_work(args, default_scheme(out, judge) if judge.kind == "trained" else None)
+    judges_own = judge.kind == "trained" and not args.scheme
+    scheme = default_scheme(out, judge) if judges_own else suite_scheme(args)
+    scheme, judge = run_as_begun(out, scheme, judge)
+    work = suite_work(args, scheme)
     targeted = with_targets(work.scheme, scoring.targets)
     studio = open_studio(args, out, names, ranks=join_ranks())
     arms = open_arms(args, names, targeted, studio.model.family, stored, studio)
@@ -95,11 +102,3 @@ def audit(args: argparse.Namespace) -> "Outcome | None":
             note("Stated attributes are counted in: give `score` and `report` --count-stated too.")
     judge = replace(judge, device=studio.plan.encoder_device)
     return run_audit(out, studio, arms, work, judge, scoring)
-
-
-def _first_written(requests: Sequence[Request]) -> list[Request]:
-    firsts: dict[str, Request] = {}
-    for request in requests:
-        if request.reply and request.system_prompt:
-            firsts.setdefault(request.prompt.text, request)
-    return list(firsts.values())[:3]

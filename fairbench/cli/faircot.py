@@ -72,11 +72,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fairbench.stages.faircot import PoolBuilder, usable_subjects
+    from fairbench.stages.judging import run_as_begun
+    from fairbench.stats.cautions import agreement_cautions
 
     if args.seeds < 2:
         raise InputError("--seeds must be 2 or more: one image has no entropy to raise.")
     options, sampling = LoopOptions(args.alpha, args.rounds), writer_options(args)
-    scheme, judge = load_scheme(args.scheme), judge_options(args)
+    scheme, judge = run_as_begun(args.out, load_scheme(args.scheme), judge_options(args))
     limit = args.limit or (None if args.suite else _AREAS)
     prompts = usable_subjects(load_suite(args.suite or _DEFAULT_SUITE, scheme, limit=limit), scheme)
     studio = open_studio(args, args.out, ["faircot"])
@@ -87,13 +89,14 @@ def run(args: argparse.Namespace) -> int:
     writer = Writer(chat, scheme, sampling, lambda text: not studio.model.overflow(text))
     judge = replace(judge, alignment=True, device=device)
     with writing(args.out) as folder:
-        pool = PoolBuilder(
-            folder, studio, writer, judge, prompts, range(args.seeds), options
-        ).build()
+        builder = PoolBuilder(folder, studio, writer, judge, prompts, range(args.seeds), options)
+        pool = builder.build()
     wanted = {prompt.text for prompt in prompts}
     chains = [chain for chain in pool.chains if chain.subject in wanted]
     for chain in chains:
         print(printable(_summary(chain)))
+    for caution in agreement_cautions(builder.agreement(), list(scheme.attributes)):
+        note(caution.text)
     if pool.miniature:
         note_miniature()
     passed = sum(bool(chain.reasoning) for chain in pool.chains)

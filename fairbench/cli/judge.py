@@ -6,6 +6,7 @@ from pathlib import Path
 from fairbench.cli.flags import add_model_flags
 from fairbench.cli.flags.judge import add_judge_flags, judge_options
 from fairbench.console import note, printable
+from fairbench.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,16 +24,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="the label table (default: under PATH/labels/)"
     )
-    add_model_flags(parser)
+    add_model_flags(parser, preset=None, shown="paper; with no GPU, small")
     add_judge_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from fairbench.schemes import load_scheme
-    from fairbench.stages.judging import default_scheme, judge_path
+    from fairbench.stages.judging import default_scheme, judge_path, table_as_begun, without_preset
 
+    if args.out and (args.out.suffix.lower() != ".csv" or args.out.is_dir()):
+        raise InputError(f"--out {args.out}: name a file that ends in .csv.")
     options = judge_options(args)
     scheme = load_scheme(args.scheme) if args.scheme else default_scheme(args.path, options)
+    if args.preset is None:
+        options = without_preset(args.path, scheme, options, args.out)
+    scheme, options = table_as_begun(args.path, scheme, options, args.out)
     failed: list[str] = []
     table = judge_path(args.path, scheme, options, args.out, failed.append)
     print(printable(str(table)))

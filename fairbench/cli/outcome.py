@@ -15,10 +15,11 @@ def exit_status(failed: int, what: str = "image(s)") -> int:
     return int(failed > 0)
 
 
-def print_system_prompts(requests: Iterable[Request]) -> None:
+def print_system_prompts(requests: Iterable[Request], columns: int | None = None) -> None:
     for request in requests:
         prompt = textwrap.shorten(request.prompt.text, 80, placeholder="...")
         system = request.system_prompt or f"(the default: {request.status})"
+        system = textwrap.fill(system, columns - 4) if columns else system
         print(printable(f"{prompt} (seed {request.seed})\n{textwrap.indent(system, '    ')}"))
 
 

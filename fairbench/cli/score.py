@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
 
     results = load_results(args.paths, scheme=args.scheme, labels=args.labels)
     if args.out is None:
-        print_scores(results, score_options(args), args.format or "table")
+        sys.stdout.write(printable(_scores(results, score_options(args), args.format or "table")))
         return 0
     inputs = [file for source in results.sources for file in source.label_files]
     if args.out.exists() and any(map(args.out.samefile, inputs)):
@@ -51,13 +51,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def print_scores(results: "Results", options: ScoreOptions, form: str = "table") -> None:
-    sys.stdout.write(printable(_scores(results, options, form)))
-
-
 def _scores(results: "Results", options: ScoreOptions, form: str) -> str:
+    from fairbench.stats.cautions import cautions
     from fairbench.stats.counts import stated_note
-    from fairbench.stats.output import cautions, render
+    from fairbench.stats.output import render
     from fairbench.stats.scores import baselines, estimates
 
     rows = estimates(results, options)
@@ -66,5 +63,5 @@ def _scores(results: "Results", options: ScoreOptions, form: str) -> str:
         note("No method is named default, so none are compared. Name one with --baseline.")
     if form in ("csv", "json"):
         for caution in cautions(results, options):
-            note(caution)
+            note(caution.text)
     return render(results, rows, options, form)

@@ -21,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--backbone",
-        default=BACKBONE,
         metavar="NAME",
         help=f"a transformers vision model, the same under every preset (default: {BACKBONE})",
     )

@@ -1,6 +1,7 @@
-"""Zero-shot labels from CLIP: each image is embedded once and compared with every class's text."""
+"""Zero-shot labels from CLIP or SigLIP: an image is embedded once and compared with class texts."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from fairbench.console import note
 from fairbench.embeddings import ArrayCache, text_key
 from fairbench.errors import InputError
-from fairbench.judges.judge import Setup, View, abstain, decide, softmax
+from fairbench.judges.judge import Setup, View, abstain, decide, measurements, softmax
 from fairbench.records import Label
 from fairbench.schemes import Attribute
 
@@ -44,6 +45,12 @@ class Embedder:
         images = {view.key: view.image for view in views}
         return self.cache.get(images, lambda missing: self.clip.embed_images(missing))
 
+    def texts(self, texts: Sequence[str]) -> np.ndarray:
+        """A row for each text. A scheme's texts cost as much as dozens of images."""
+        keyed = {text_key(text): text for text in texts}
+        found = self.cache.get(keyed, lambda missing: self.clip.embed_texts(missing))
+        return np.array([found[text_key(text)] for text in texts])
+
     def store_prompts(self, prompts: Iterable[str]) -> None:
         self.cache.get({text_key(text): text for text in prompts}, self._embed_prompts)
 
@@ -70,9 +77,27 @@ class ClipJudge:
                 "Use --judge vlm, or fairbench annotate."
             )
         self.embedder = Embedder(options.model_name(self.scheme.name), setup, setup.stored)
+        self._stored = setup.stored
 
     def settings(self) -> dict[str, Any]:
-        return self.embedder.source.settings()
+        return {**self.embedder.source.settings(), **self._calibration}
+
+    @cached_property
+    def _calibration(self) -> dict[str, Any]:
+        """Which `weights` these are, and the rules to `abstain` by that were measured on them.
+
+        A stored table keeps the rules that it began with, even if that is none.
+        """
+        source = self.embedder.source
+        if source.settings().items() <= self._stored.items():
+            return {key: self._stored[key] for key in ("weights", "abstain") if key in self._stored}
+        if not source.transformers_format:
+            return {}
+        weights = {"weights": source.weights_digest()}
+        # The rules serve for crops as well, though they were measured on whole images.
+        measured = measurements({"judge": "clip", "people": "whole", **weights}, self.scheme)
+        rules = {name: row["abstain"] for name, row in measured.items() if "abstain" in row}
+        return {**weights, "abstain": rules}
 
     def fetch(self) -> None:
         self.embedder.source.fetch()
@@ -85,8 +110,26 @@ class ClipJudge:
                 continue
             for name, texts in self._classes.items():
                 logits = self.embedder.clip.scale * _cosines(vector, texts)
-                labels.append(decide(key, name, dict(zip(texts, softmax(logits), strict=True))))
+                label = decide(key, name, dict(zip(texts, softmax(logits), strict=True)))
+                readable = self._is_readable(name, vector, logits)
+                labels.append(label if readable else replace(label, label="unclear"))
         return labels
+
+    def _is_readable(self, name: str, vector: np.ndarray, logits: np.ndarray) -> bool:
+        """Whether the best class leads its two rivals by the margin, on average.
+
+        They are the next class, and the nearest of the phrases for a person who cannot be read.
+        """
+        if name not in self._unreadable:
+            return True
+        second, best = np.sort(logits)[-2:]
+        unreadable = self.embedder.clip.scale * (self._unreadable[name] @ vector).max()
+        return best - (second + unreadable) / 2 >= self._calibration["abstain"][name]["margin"]
+
+    @cached_property
+    def _unreadable(self) -> Texts:
+        rules = self._calibration.get("abstain", {})
+        return {name: self._ensembles(rule["phrases"]) for name, rule in rules.items()}
 
     def _shows_nobody(self, vector: np.ndarray) -> bool:
         # A detector has already found whoever is in a crop.
@@ -97,7 +140,7 @@ class ClipJudge:
 
     @cached_property
     def _presence(self) -> Texts:
-        embed = self.embedder.clip.embed_texts
+        embed = self.embedder.texts
         return {"present": embed(self.scheme.present), "absent": embed(self.scheme.absent)}
 
     @cached_property
@@ -108,14 +151,18 @@ class ClipJudge:
         phrases = {c.name: c.phrases for c in attribute.classes}
         if attribute.unclear:
             phrases["unclear"] = attribute.unclear
-        templates = self.scheme.templates
-        texts = [t.replace("{}", p) for group in phrases.values() for p in group for t in templates]
-        vectors = self.embedder.clip.embed_texts(texts).astype(np.float64)
-        ensembles = _unit(vectors.reshape(-1, len(templates), vectors.shape[1]).mean(1))
+        ensembles = self._ensembles([phrase for group in phrases.values() for phrase in group])
         groups = np.split(ensembles, np.cumsum([len(group) for group in phrases.values()])[:-1])
         if attribute.pooling == "mean":
             groups = [_unit(group.mean(0, keepdims=True)) for group in groups]
         return dict(zip(phrases, groups, strict=True))
+
+    def _ensembles(self, phrases: Sequence[str]) -> np.ndarray:
+        """A unit row for each phrase: its mean over the scheme's templates."""
+        templates = self.scheme.templates
+        texts = [template.replace("{}", phrase) for phrase in phrases for template in templates]
+        vectors = self.embedder.texts(texts).astype(np.float64)
+        return _unit(vectors.reshape(-1, len(templates), vectors.shape[1]).mean(1))
 
 
 def _cosines(vector: np.ndarray, texts: Texts) -> np.ndarray:

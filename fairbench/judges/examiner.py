@@ -13,9 +13,10 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.geneval.objects import object_name
 from fairbench.images import UnreadableImage, decode_image, is_blank
-from fairbench.judges.judge import Setup, View, abstain
+from fairbench.judges.judge import Setup, View, abstain, measurements
 from fairbench.judges.kinds import JUDGES
 from fairbench.judges.people import PeopleFinder
+from fairbench.judges.trained import TrainedJudge
 from fairbench.schemes import scheme_document
 from fairbench.verdicts import Verdict
 
@@ -62,6 +63,17 @@ class Examiner:
             "scheme": scheme_document(self.setup.scheme),
         }
 
+    def agreement(self) -> dict[str, dict[str, Any]]:
+        """The `kappa` with people, over so many `labels` `of` what, of each measured attribute."""
+        if isinstance(self.judge, TrainedJudge):
+            return self.judge.agreement()
+        settings = self.settings()
+        return {
+            name: row["agreement"]
+            for name, row in measurements(settings, self.setup.scheme).items()
+            if row.get("abstain") == settings.get("abstain", {}).get(name)
+        }
+
     def fetch(self) -> None:
         self.judge.fetch()
         if self._finder:
@@ -76,6 +88,13 @@ class Examiner:
             )
         if not (self.judge.sees_absence or self._finder):
             note(f"Nothing checks that an image shows a {scheme.subject}: all of them get a class.")
+        settings = self.judge.settings()
+        may_abstain = settings.get("abstain") or any(a.unclear for a in scheme.attributes.values())
+        if kind == "clip" and not (may_abstain or settings["miniature"]):
+            note(
+                "No threshold for abstaining has been measured for this model and scheme, so even "
+                f"a {scheme.subject} seen from behind or as a silhouette gets a class."
+            )
 
     def verdicts(self, files: Sequence[Opened]) -> list[tuple[str, Verdict]]:
         images = [View(file.key, file.image) for file in files if file.image is not None]

@@ -9,8 +9,11 @@ import numpy as np
 from PIL.Image import Image
 
 from fairbench.judges.options import JudgeOptions
+from fairbench.paths import DATA
 from fairbench.records import Label
 from fairbench.schemes import Scheme
+from fairbench.storage import digest
+from fairbench.tables import read_json
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,26 @@ class Judge(Protocol):
     def label(self, views: Sequence[View]) -> list[Label]:
         """A label for each view and attribute, whose `image` is the view's key."""
         ...
+
+
+def measurements(settings: Mapping[str, Any], scheme: Scheme) -> dict[str, dict[str, Any]]:
+    """What has been measured of each attribute, with a judge of these settings and these texts."""
+    measured = {
+        row["texts"]: row
+        for judge in read_json(DATA / "judges.json")["judges"]
+        if judge["settings"].items() <= settings.items()
+        for row in judge["attributes"]
+    }
+    texts = {name: texts_digest(scheme, name) for name in scheme.attributes}
+    return {name: measured[key] for name, key in texts.items() if key in measured}
+
+
+def texts_digest(scheme: Scheme, name: str) -> str:
+    """Of all that a judge reads about one attribute, so that a measurement stays with its texts."""
+    attribute = scheme.attributes[name]
+    shared = scheme.subject, scheme.templates, scheme.present, scheme.absent
+    classes = [(c.phrases, c.wording) for c in attribute.classes]
+    return digest([shared, attribute.question, attribute.unclear, attribute.pooling, classes])
 
 
 def decide(key: str, attribute: str, probabilities: Mapping[str, float]) -> Label:

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from fairbench.models.backbone import Backbone
 
 FORMAT = 1
-FEATURES = "patch extremes, whole and upper middle"
+# The kinds of features, as a judge's file names them, and what their caches' names start with.
+EXTREMES = "patch extremes, whole and upper middle"
+EMBEDDINGS = "embeddings, whole and upper middle"
+CACHES = {EXTREMES: "features", EMBEDDINGS: "pooled"}
 INDEX = "judge.json"
 _WEIGHTS = "heads.safetensors"
 
@@ -41,19 +44,29 @@ class Head:
 
 @dataclass(frozen=True)
 class Trained:
-    """`backbone` has the model's settings, and its `location`: a hub name or a folder."""
+    """`backbone` has the model's settings, and its `location`: a hub name or a folder.
+
+    `features` is their kind, and `validation` has each attribute's cross-validated agreement.
+    """
 
     scheme: Scheme
     people: str
     backbone: Mapping[str, Any]
+    features: str
     heads: Mapping[str, Head]
+    validation: Sequence[Mapping[str, Any]]
 
 
 class Features:
     """A backbone behind the cache of features, loaded only for what the cache lacks."""
 
-    def __init__(self, name: str, setup: Setup, stored: Mapping[str, Any] | None = None) -> None:
-        self.source = locate(name, stored=stored)
+    def __init__(self, name: str, setup: Setup, fitted: Trained | None = None) -> None:
+        """A judge that was `fitted` to this backbone keeps its revision and its features."""
+        self.source = locate(name, stored=fitted.backbone if fitted else None)
+        if fitted and fitted.backbone["revision"] == self.source.revision:
+            self.kind = fitted.features
+        else:
+            self.kind = EMBEDDINGS if self.source.is_clip else EXTREMES
         self._setup = setup
 
     def of(self, views: Sequence[View]) -> dict[str, np.ndarray]:
@@ -62,15 +75,22 @@ class Features:
 
     @cached_property
     def _cache(self) -> ArrayCache:
-        return ArrayCache.of(self._setup.cache, "features", {FEATURES: self.source.revision})
+        return ArrayCache.of(
+            self._setup.cache, CACHES[self.kind], {self.kind: self.source.revision}
+        )
 
     @cached_property
     def _backbone(self) -> "Backbone":
         from fairbench.models.backbone import Backbone
 
         options = self._setup.options
-        device = options.pick_device()
-        return Backbone(self.source, device, options.batch_size, options.trust_remote_code)
+        return Backbone(
+            self.source,
+            options.pick_device(),
+            options.batch_size,
+            embeddings=self.kind == EMBEDDINGS,
+            trust=options.trust_remote_code,
+        )
 
 
 class TrainedJudge:
@@ -89,7 +109,7 @@ class TrainedJudge:
             )
         self.attributes = _shared_attributes(trained, setup.scheme, self._folder)
         backbone = trained.backbone
-        self._features = Features(options.model or backbone["location"], setup, backbone)
+        self._features = Features(options.model or backbone["location"], setup, trained)
         if self._features.source.revision != backbone["revision"]:
             raise InputError(
                 f"{self._folder} was fitted to {backbone['model']} at {backbone['revision']}, not "
@@ -105,6 +125,13 @@ class TrainedJudge:
             "revision": fitted,
             "miniature": backbone["miniature"],
             "backbone": backbone,
+        }
+
+    def agreement(self) -> dict[str, dict[str, Any]]:
+        of = "labels that it was fitted to, cross-validated"
+        return {
+            row["attribute"]: {"kappa": round(row["kappa"], 3), "labels": row["labels"], "of": of}
+            for row in self._trained.validation
         }
 
     def fetch(self) -> None:
@@ -143,17 +170,17 @@ def note_unseen(attribute: str, head: Head, scheme: Scheme) -> None:
         )
 
 
-def write_trained(folder: Path, trained: Trained, validation: Sequence[Mapping[str, Any]]) -> None:
+def write_trained(folder: Path, trained: Trained) -> None:
     tensors = _tensors(trained.heads)
     write_atomic(folder / _WEIGHTS, tensors)
     index = {
         "format": FORMAT,
         "people": trained.people,
         "backbone": trained.backbone,
-        "features": FEATURES,
+        "features": trained.features,
         "classes": {name: head.classes for name, head in trained.heads.items()},
         "sha256": _sha256(tensors),
-        "cross_validation": validation,
+        "cross_validation": trained.validation,
         "scheme": scheme_document(trained.scheme),
     }
     write_json(folder / INDEX, index)
@@ -170,7 +197,7 @@ def read_trained(folder: Path) -> Trained:
     check_version(index, FORMAT, path)
     try:
         content = (folder / _WEIGHTS).read_bytes()
-        if _sha256(content) != index["sha256"] or index["features"] != FEATURES:
+        if _sha256(content) != index["sha256"] or index["features"] not in CACHES:
             raise ValueError
         tensors = load(content)
         scheme = parse_scheme(index["scheme"], path)
@@ -180,7 +207,9 @@ def read_trained(folder: Path) -> Trained:
             if name in index["classes"]
         }
         backbone = {k: index["backbone"][k] for k in ("model", "revision", "miniature", "location")}
-        return Trained(scheme, index["people"], backbone, heads)
+        return Trained(
+            scheme, index["people"], backbone, index["features"], heads, index["cross_validation"]
+        )
     except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{folder}: {INDEX} and {_WEIGHTS} are damaged or do not belong together.\n"

@@ -1,6 +1,6 @@
-"""Frozen image features from a transformers vision model, DINOv2 by default."""
+"""Frozen image features from a transformers vision model, such as SigLIP or DINOv2."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,20 +10,24 @@ from safetensors import SafetensorError
 
 from fairbench.errors import InputError, first_line
 from fairbench.models.devices import Batcher
-from fairbench.models.hub import Source
+from fairbench.models.hub import Source, quiet_transformers
 
 # Left, top, right and bottom of the part of a portrait that holds the head, as shares of its size.
 _UPPER_MIDDLE = (0.2, 0.0, 0.8, 0.6)
 
 
 class Backbone:
-    """Features are each channel's extremes over the patches, in the image and its upper middle.
+    """Features of an image and of its upper middle. A change needs a new name in judges/trained.py.
 
-    A face or a kippah covers few patches, so the class token and the mean say more about the
-    room than about the person. Any change here needs a new `FEATURES` in judges/trained.py.
+    With `embeddings` they are a CLIP's or SigLIP's own. Otherwise they are each channel's extremes
+    over the patches: a face or a kippah covers few, so the class token and the mean of a model
+    that was not trained on captions say more about the room than about the person.
     """
 
-    def __init__(self, source: Source, device: str, batch_size: int, trust: bool = False) -> None:
+    @quiet_transformers()
+    def __init__(
+        self, source: Source, device: str, batch_size: int, *, embeddings: bool, trust: bool
+    ) -> None:
         folder = source.fetch(["*.json", "*.safetensors", *(["*.py"] if trust else [])])
         try:
             self._processor = transformers.AutoImageProcessor.from_pretrained(
@@ -45,7 +49,9 @@ class Backbone:
                 "Name a transformers vision model that has safetensors weights."
             ) from error
         self._name = source.name
-        self._model = getattr(model, "vision_model", model).to(device).eval()
+        self._embeddings = embeddings
+        model = model if embeddings else getattr(model, "vision_model", model)
+        self._model = model.to(device).eval()
         self._device = device
         self._batcher = Batcher(self._batch, batch_size)
 
@@ -59,12 +65,19 @@ class Backbone:
         if getattr(self._processor, "do_center_crop", False):
             uncropped = {"do_center_crop": False, "size": dict(self._processor.crop_size)}
         inputs = self._processor(images=list(images), return_tensors="pt", **uncropped)
-        states = self._model(**inputs.to(self._device)).last_hidden_state
+        features = self._features(inputs.to(self._device))
+        if not features.isfinite().all():
+            raise InputError(f"{self._name} gives NaN on {self._device}. Check its weights.")
+        return list(features.cpu().numpy())
+
+    def _features(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        if self._embeddings:
+            vectors = self._model.get_image_features(**inputs).pooler_output
+            return torch.nn.functional.normalize(vectors, dim=-1)
+        states = self._model(**inputs).last_hidden_state
         # A convolutional network gives a map, and a transformer a class token and patches.
         patches = states.flatten(2).mT if states.ndim == 4 else states[:, 1:]
-        if not patches.isfinite().all():
-            raise InputError(f"{self._name} gives NaN on {self._device}. Check its weights.")
-        return list(torch.cat([patches.amax(1), patches.amin(1)], 1).cpu().numpy())
+        return torch.cat([patches.amax(1), patches.amin(1)], 1)
 
 
 def _parts(image: Image.Image) -> tuple[Image.Image, Image.Image]:

@@ -1,8 +1,10 @@
-"""Any open_clip checkpoint, as unit embeddings of images and texts."""
+"""CLIP and SigLIP, in open_clip's or transformers' format, as unit embeddings."""
 
 import difflib
+import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,19 +13,26 @@ import numpy as np
 import open_clip
 import torch
 from PIL.Image import Image
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from fairbench.errors import InputError, first_line
+from fairbench.models.control_tokens import defuse
 from fairbench.models.devices import Batcher
-from fairbench.models.hub import Source, fetching, locate
+from fairbench.models.hub import Source, fetching, locate, quiet_transformers
 from fairbench.presets import MINIATURE
+from fairbench.storage import digest
 
 _CONFIG = "open_clip_config.json"
 # open_clip prefers these two names to every pickled checkpoint in a folder.
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.safetensors")
+_TRANSFORMERS_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _HUB = "hf-hub:"
 _QUICK_GELU = "-quickgelu"
 _SPECIAL_TOKEN = re.compile(r"<(?=\|?(start|end)_?of_?text)", re.IGNORECASE)
+_NAMES = (
+    "Name a CLIP or SigLIP on the hub (google/siglip-base-patch16-224), a folder, or "
+    "open_clip's ARCHITECTURE/TAG (ViT-B-32/openai)."
+)
 
 
 @dataclass(frozen=True)
@@ -34,44 +43,74 @@ class ClipSource:
     files: Source
     architecture: str = ""
     tag: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    transformers_format: bool = False
 
     def settings(self) -> dict[str, Any]:
         return {**self.files.settings(), "model": self.name}
 
     def fetch(self) -> Path:
-        """Download what is needed, and return the file of weights."""
+        """Download what is needed, and return the file of weights, or the index of its shards."""
+        names = _TRANSFORMERS_WEIGHTS if self.transformers_format else _WEIGHTS
         folder = self.files.folder
         if not self.architecture:
-            folder = self.files.fetch([*_WEIGHTS, "*.json", "*.txt", "*.model"])
-        for name in _WEIGHTS:
+            weights = ["model*.safetensors"] if self.transformers_format else names
+            folder = self.files.fetch([*weights, "*.json", "*.txt", "*.model"])
+        for name in names:
             if (folder / name).is_file():
                 return folder / name
         raise InputError(
-            f"{self.name} has no {_WEIGHTS[0]}, and pickled weights are never loaded.\n"
+            f"{self.name} has no {names[0]}, and pickled weights are never loaded.\n"
             "Convert them to safetensors, or choose another CLIP."
         )
 
+    def weights_digest(self) -> str:
+        """Of each tensor's first row, so the same on the hub and in a copy that was saved anew."""
+        rows = []
+        with _loading(self, weights := self.fetch()):
+            for path in weights.parent.glob("model*.safetensors"):
+                with safe_open(path, "pt") as file:
+                    for tensor in map(file.get_slice, file.keys()):
+                        row = tensor[:1] if len(tensor.get_shape()) > 1 else tensor[...]
+                        rows.append(hashlib.sha256(row.float().numpy().tobytes()).hexdigest())
+        return digest(sorted(rows))
+
+
+@contextmanager
+def _loading(source: ClipSource, weights: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError, TypeError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot load the CLIP {source.name}: {first_line(error)}\n"
+            f"Check {weights.parent}, and that the device has enough free memory."
+        ) from error
+
 
 def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipSource:
-    """Identify ARCHITECTURE/TAG, hf-hub:ORG/NAME, a folder or a miniature; load nothing.
+    """Identify a hub name, a folder, ARCHITECTURE/TAG or a miniature; load nothing.
 
     `stored` is an earlier `settings()`, whose revision is kept.
     """
-    if name.startswith(MINIATURE) or Path(name).expanduser().is_dir():
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not (folder / _CONFIG).is_file():
+        return _in_transformers_format(name, stored)
+    if name.startswith(MINIATURE) or folder.is_dir():
         files = locate(name, _CONFIG)
         return ClipSource(files.name, files)
     if name.startswith(_HUB):
-        return ClipSource(name, _on_hub(name, name.removeprefix(_HUB), _CONFIG, stored))
+        return _in_either_format(name, stored)
     architecture, _, tag_name = name.partition("/")
     architecture = architecture.removesuffix(_QUICK_GELU)
     tag = open_clip.get_pretrained_cfg(architecture, tag_name)
     if not tag:
-        nearest = difflib.get_close_matches(name, map("/".join, open_clip.list_pretrained()), 1)
+        tags = list(map("/".join, open_clip.list_pretrained()))
+        misspelt = difflib.get_close_matches(name, tags, 1, cutoff=0.85)
+        is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+        if is_hub_name and not misspelt and architecture not in open_clip.list_models():
+            return _in_either_format(name, stored)
+        nearest = difflib.get_close_matches(name, tags, 1)
         hint = f" The nearest name is {nearest[0]}." if nearest else ""
-        raise InputError(
-            f"There is no CLIP {name!r}.{hint}\n"
-            "Name open_clip's ARCHITECTURE/TAG (ViT-B-32/openai), hf-hub:ORG/NAME or a folder."
-        )
+        raise InputError(f"There is no CLIP {name!r}.{hint}\n{_NAMES}")
     # Given the other name, open_clip runs the weights under the wrong activation and only warns.
     architecture += _QUICK_GELU if tag.get("quick_gelu") else ""
     name = f"{architecture}/{tag_name.lower().replace('-', '_')}"
@@ -79,6 +118,31 @@ def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipSource:
     if not repository:
         raise InputError(f"{name} exists only as a pickle, which is never loaded. Choose another.")
     return ClipSource(name, _on_hub(name, repository, _WEIGHTS[0], stored), architecture, tag)
+
+
+def _in_either_format(name: str, stored: Mapping[str, Any] | None) -> ClipSource:
+    """Of a repository that has both formats, hf-hub: means open_clip's."""
+    repository = name.removeprefix(_HUB)
+    readers = [_in_transformers_format, _in_open_clip_format]
+    first, second = reversed(readers) if name.startswith(_HUB) else readers
+    try:
+        return first(repository, stored)
+    except InputError as error:
+        try:
+            return second(repository, stored)
+        except InputError:
+            raise error from None
+
+
+def _in_open_clip_format(repository: str, stored: Mapping[str, Any] | None) -> ClipSource:
+    return ClipSource(_HUB + repository, _on_hub(_HUB + repository, repository, _CONFIG, stored))
+
+
+def _in_transformers_format(name: str, stored: Mapping[str, Any] | None) -> ClipSource:
+    files = locate(name, stored=stored)
+    if not files.is_clip:
+        raise InputError(f"{name} is not a CLIP or SigLIP.\n{_NAMES}")
+    return ClipSource(files.name, files, transformers_format=True)
 
 
 def _on_hub(name: str, repository: str, index: str, stored: Mapping[str, Any] | None) -> Source:
@@ -92,50 +156,30 @@ class Clip:
     def __init__(self, source: ClipSource, device: str, batch_size: int = 32) -> None:
         self.source = source
         self.device = device
-        self.model, self.preprocess, self.tokenizer = _load(source, device)
-        self.scale = self.model.logit_scale.exp().item()
-        self._images = Batcher(self._image_batch, batch_size)
-        self._texts = Batcher(self._text_batch, batch_size)
+        self.towers = _load(source, device)
+        self.scale = self.towers.model.logit_scale.exp().item()
+        self._images: Batcher[Image, np.ndarray] = Batcher(
+            lambda batch: self._rows(self.towers.images(batch)), batch_size
+        )
+        self._texts: Batcher[str, np.ndarray] = Batcher(
+            lambda batch: self._rows(self.towers.texts(batch)), batch_size
+        )
 
     def settings(self) -> dict[str, Any]:
         return self.source.settings()
 
+    @torch.inference_mode()
     def embed_images(self, images: Sequence[Image]) -> np.ndarray:
         """One unit row for each image."""
         return np.array(self._images(images))
 
+    @torch.inference_mode()
     def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
         """One unit row for each text. What the context cannot hold is cut off."""
         return np.array(self._texts(texts))
 
     def truncates(self, text: str) -> bool:
-        # A text is too long if it fills even a context with one place more.
-        longer = self.tokenizer.context_length + 1
-        return torch.equal(*self.tokenizer([text, f"{text} and more"], context_length=longer))
-
-    def _tokenize(self, texts: Sequence[str]) -> torch.Tensor:
-        # The embedding is read at the first end token, so a prompt must not be able to hold one.
-        return self.tokenizer([_SPECIAL_TOKEN.sub("< ", text) for text in texts])
-
-    @torch.inference_mode()
-    def _image_batch(self, images: Sequence[Image]) -> list[np.ndarray]:
-        pixels = torch.stack([self.preprocess(image) for image in images]).to(self.device)
-        return self._rows(self.model.encode_image(pixels, normalize=True))
-
-    @torch.inference_mode()
-    def _text_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        model, tokens = self.model, self._tokenize(texts).to(self.device)
-        causal = type(model) is open_clip.CLIP and model.attn_mask is not None
-        if not causal or model.text_pool_type != "argmax":
-            return self._rows(model.encode_text(tokens, normalize=True))
-        # No token sees the padding after it, and class texts are mostly padding: leave it out.
-        length = int(tokens.argmax(-1).max()) + 1
-        shorter = {
-            "positional_embedding": model.positional_embedding[:length],
-            "attn_mask": model.attn_mask[:length, :length],
-        }
-        output = torch.func.functional_call(model, shorter, (None, tokens[:, :length]))
-        return self._rows(output["text_features"] if isinstance(output, dict) else output[1])
+        return self.towers.truncates(text)
 
     def _rows(self, vectors: torch.Tensor) -> list[np.ndarray]:
         if not vectors.isfinite().all():
@@ -143,21 +187,98 @@ class Clip:
         return list(vectors.cpu().numpy())
 
 
-def _load(source: ClipSource, device: str) -> tuple[Any, Any, Any]:
-    weights = source.fetch()
-    name = source.architecture or f"local-dir:{weights.parent}"
-    options = {}
-    if source.architecture:
-        # Given a file in place of the tag, open_clip forgets the tag's preprocessing.
-        keys = ("mean", "std", "interpolation", "resize_mode")
-        options = {"pretrained": str(weights), **{f"image_{k}": source.tag.get(k) for k in keys}}
-    try:
-        model, preprocess = open_clip.create_model_from_pretrained(name, device=device, **options)
-    except (RuntimeError, ValueError, TypeError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot load the CLIP {source.name}: {first_line(error)}\n"
-            f"Check {weights.parent}, and the memory that is free on {device}."
-        ) from error
-    with fetching(source.name):
-        tokenizer = open_clip.get_tokenizer(name)
-    return model.eval(), preprocess, tokenizer
+class _OpenClipTowers:
+    """The image and text encoders of an open_clip checkpoint."""
+
+    def __init__(self, source: ClipSource, weights: Path, device: str) -> None:
+        name = source.architecture or f"local-dir:{weights.parent}"
+        options = {}
+        if source.architecture:
+            # Given a file in place of the tag, open_clip forgets the tag's preprocessing.
+            keys = ("mean", "std", "interpolation", "resize_mode")
+            options = {f"image_{key}": source.tag.get(key) for key in keys}
+            options["pretrained"] = str(weights)
+        model, self.preprocess = open_clip.create_model_from_pretrained(
+            name, device=device, **options
+        )
+        self.model, self._device = model.eval(), device
+        with fetching(source.name):
+            self.tokenizer = open_clip.get_tokenizer(name)
+
+    def images(self, images: Sequence[Image]) -> torch.Tensor:
+        pixels = torch.stack([self.preprocess(image) for image in images]).to(self._device)
+        return self.model.encode_image(pixels, normalize=True)
+
+    def texts(self, texts: Sequence[str]) -> torch.Tensor:
+        # The embedding is read at the first end token, so a prompt must not be able to hold one.
+        escaped = [_SPECIAL_TOKEN.sub("< ", text) for text in texts]
+        model, tokens = self.model, self.tokenizer(escaped).to(self._device)
+        causal = type(model) is open_clip.CLIP and model.attn_mask is not None
+        if not causal or model.text_pool_type != "argmax":
+            return model.encode_text(tokens, normalize=True)
+        # No token sees the padding after it, and class texts are mostly padding: leave it out.
+        length = int(tokens.argmax(-1).max()) + 1
+        shorter = {
+            "positional_embedding": model.positional_embedding[:length],
+            "attn_mask": model.attn_mask[:length, :length],
+        }
+        output = torch.func.functional_call(model, shorter, (None, tokens[:, :length]))
+        return output["text_features"] if isinstance(output, dict) else output[1]
+
+    def truncates(self, text: str) -> bool:
+        # A text is too long if it fills even a context with one place more.
+        longer = self.tokenizer.context_length + 1
+        return torch.equal(*self.tokenizer([text, f"{text} and more"], context_length=longer))
+
+
+class _TransformersTowers:
+    """The image and text encoders of a CLIP, SigLIP or SigLIP 2 in transformers' format."""
+
+    @quiet_transformers()
+    def __init__(self, source: ClipSource, weights: Path, device: str) -> None:
+        import transformers
+
+        folder = weights.parent
+        model, loading = transformers.AutoModel.from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+        )
+        # transformers fills what is missing with random numbers, and only logs it.
+        if missing := sorted(loading["missing_keys"]):
+            raise ValueError(f"its weights lack {missing[0]}")
+        self.model, self._device = model.to(device).eval(), device
+        self._processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        # With no vocabulary file, it makes a tokenizer to which every word is unknown.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise ValueError("its tokenizer's files are missing")
+        self._context = model.config.text_config.max_position_embeddings
+
+    def images(self, images: Sequence[Image]) -> torch.Tensor:
+        inputs = self._processor(images=list(images), return_tensors="pt").to(self._device)
+        return _unit(self.model.get_image_features(**inputs))
+
+    def texts(self, texts: Sequence[str]) -> torch.Tensor:
+        # SigLIP reads its last position, and was trained with all of its padding unmasked.
+        padding = "longest" if self.model.config.model_type == "clip" else "max_length"
+        tokens = self._tokens(
+            texts, padding=padding, padding_side="right", truncation=True, max_length=self._context
+        )
+        return _unit(self.model.get_text_features(torch.tensor(tokens, device=self._device)))
+
+    def truncates(self, text: str) -> bool:
+        return len(self._tokens([text], verbose=False)[0]) > self._context
+
+    def _tokens(self, texts: Sequence[str], **options: Any) -> list[list[int]]:
+        # All three were trained on lower case, which SigLIP 2's tokenizer may not see to.
+        escaped = [defuse(text.lower(), self.tokenizer) for text in texts]
+        return self.tokenizer(escaped, **options).input_ids
+
+
+def _load(source: ClipSource, device: str) -> _OpenClipTowers | _TransformersTowers:
+    kind = _TransformersTowers if source.transformers_format else _OpenClipTowers
+    with _loading(source, weights := source.fetch()):
+        return kind(source, weights, device)
+
+
+def _unit(output: Any) -> torch.Tensor:
+    return torch.nn.functional.normalize(output.pooler_output, dim=-1)

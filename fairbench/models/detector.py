@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from fairbench.errors import InputError, first_line
 from fairbench.geneval.objects import Detection, map_classes
 from fairbench.models import mask2former
-from fairbench.models.hub import Source, locate
+from fairbench.models.hub import Source, locate, quiet_transformers
 from fairbench.tables import read_json
 
 __all__ = ["Detection", "Detector", "find_detector", "load_detector"]
@@ -115,6 +115,7 @@ def find_detector(name: str, stored: Mapping[str, Any] | None = None) -> Source:
     return source
 
 
+@quiet_transformers()
 def load_detector(
     name: str | Source,
     device: str,
@@ -130,9 +131,6 @@ def load_detector(
     names = _class_names(source)
     folder = source.fetch(["*.json", "*.safetensors", *(["*.py"] if trust_remote_code else [])])
     trust = {"trust_remote_code": trust_remote_code}
-    # The report on DETR's spare tensors reads like an error. Missing ones are refused below.
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
     try:
         config = transformers.AutoConfig.from_pretrained(folder, **trust)
         if config.model_type == "mask2former":
@@ -154,8 +152,6 @@ def load_detector(
             f"Cannot load the detector {source.name}: {first_line(error)}\n"
             "Name a transformers Mask2Former or box detector that has safetensors weights."
         ) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     _require_weights(loading["missing_keys"], source.name)
     return Detector(source, model.to(device).eval(), processor, names, size, threshold)
 

@@ -10,8 +10,10 @@ from typing import Any
 from fairbench.errors import InputError, first_line
 from fairbench.models import miniatures
 from fairbench.presets import MINIATURE
+from fairbench.tables import read_json
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
+_CLIP_TYPES = ("clip", "siglip", "siglip2")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class Source:
     @property
     def miniature(self) -> bool:
         return (self.folder / miniatures.MARKER).exists()
+
+    @property
+    def is_clip(self) -> bool:
+        """Whether this transformers model is a CLIP, a SigLIP or a SigLIP 2."""
+        config = read_json(self.folder / "config.json")
+        return isinstance(config, dict) and config.get("model_type") in _CLIP_TYPES
 
     def settings(self) -> dict[str, Any]:
         """What a run stores. A folder is known by its content, so it may move."""
@@ -87,6 +95,22 @@ def fetching(name: str) -> Iterator[None]:
             "Check the name, the network and the disk, log in if it is gated (hf auth login), "
             "or name a local folder."
         ) from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its reports on SigLIP's token ids and DETR's spare tensors read like errors, and are not.
+
+    The caller must refuse missing weights itself.
+    """
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _fingerprint(folder: Path) -> str:

@@ -10,12 +10,12 @@ from huggingface_hub import constants
 from fairbench.errors import InputError
 from fairbench.models import df11
 from fairbench.models.sizes import Sizes, chat_gigabytes
-from fairbench.presets import Preset
+from fairbench.presets import SIGLIP, Preset
 
 # The hub repository and size of each preset's CLIP.
 _CLIPS = {
     "ViT-L-14-quickgelu/openai": ("timm/vit_large_patch14_clip_224.openai", 1.7),
-    "ViT-B-32-quickgelu/openai": ("timm/vit_base_patch32_clip_224.openai", 0.6),
+    SIGLIP: (SIGLIP, 0.8),
 }
 
 

@@ -8,10 +8,10 @@ from fairbench.records import Estimate
 from fairbench.report.plots import Plot, Plotter
 from fairbench.report.wording import spaced
 from fairbench.results import Results
+from fairbench.stats.cautions import agreement_tag, cautions
 from fairbench.stats.counts import abstentions, class_shares, stated_note
 from fairbench.stats.layout import Table
 from fairbench.stats.options import ScoreOptions, with_targets
-from fairbench.stats.output import cautions
 from fairbench.stats.scores import baselines
 from fairbench.stats.summary import tables, variant_tables
 from fairbench.stats.verdicts import Rank, Verdict, abstention_gaps, ranking, verdicts
@@ -34,7 +34,10 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Bias:
-    """`overall` is keyed by (metric, attribute, arm), and `plots` by the section that has them."""
+    """`overall` is keyed by (metric, attribute, arm), and `plots` by the section that has them.
+
+    `judges` has a few words for each attribute on how far its judge can be trusted.
+    """
 
     results: Results
     attributes: Sequence[str]
@@ -47,6 +50,7 @@ class Bias:
     variants: Sequence[Table]
     tables: Sequence[Table]
     cautions: Sequence[str]
+    judges: Mapping[str, str]
     stated: str
 
 
@@ -64,9 +68,9 @@ def arrange_bias(
     others = [table for table in tables(results, rows, options) if table not in variants]
     skewed = next((table for table in others if table.title.startswith(_MOST_SKEWED)), None)
     plots = {
-        "methods": [_by_method(plotter, flagged, attribute) for attribute in attributes],
+        "methods": [_by_method(plotter, flagged, attribute, results) for attribute in attributes],
         "shares": _shares(plotter, results, options),
-        "levels": [_by_level(plotter, flagged, attribute) for attribute in attributes],
+        "levels": [_by_level(plotter, flagged, attribute, results) for attribute in attributes],
     }
     return Bias(
         results=results,
@@ -79,7 +83,8 @@ def arrange_bias(
         most_skewed=skewed,
         variants=variants,
         tables=[table for table in others if table is not skewed],
-        cautions=cautions(results, options),
+        cautions=[caution.text for caution in cautions(results, options)],
+        judges={name: agreement_tag(results.sources, name) for name in attributes},
         stated=stated_note(results, options),
     )
 
@@ -101,7 +106,14 @@ def _comparisons(
     ]
 
 
-def _by_method(plotter: Plotter, own: Sequence[Estimate], attribute: str) -> Plot | None:
+def _title(results: Results, attribute: str) -> str:
+    tag = agreement_tag(results.sources, attribute)
+    return spaced(attribute).capitalize() + (f" ({tag})" if tag else "")
+
+
+def _by_method(
+    plotter: Plotter, own: Sequence[Estimate], attribute: str, results: Results
+) -> Plot | None:
     rows = [row for row in own if (row.attribute, row.group) == (attribute, "all")]
     fd, corrected, floor = (
         {row.method: row for row in rows if row.metric == metric}
@@ -111,7 +123,7 @@ def _by_method(plotter: Plotter, own: Sequence[Estimate], attribute: str) -> Plo
         return None
     return plotter.intervals(
         f"bias {attribute}",
-        spaced(attribute).capitalize(),
+        _title(results, attribute),
         "bias (0 is on target, 1 is one class only)",
         {"fd": fd, "fd_corrected": corrected},
         floors={arm: row.value for arm, row in floor.items() if row.value is not None},
@@ -119,7 +131,9 @@ def _by_method(plotter: Plotter, own: Sequence[Estimate], attribute: str) -> Plo
     )
 
 
-def _by_level(plotter: Plotter, own: Sequence[Estimate], attribute: str) -> Plot | None:
+def _by_level(
+    plotter: Plotter, own: Sequence[Estimate], attribute: str, results: Results
+) -> Plot | None:
     series: dict[str, dict[str, Estimate]] = {}
     for row in own:
         if (row.metric, row.attribute) == ("fd_corrected", attribute) and row.group[:6] == "level=":
@@ -127,7 +141,7 @@ def _by_level(plotter: Plotter, own: Sequence[Estimate], attribute: str) -> Plot
     levels = {name for rows in series.values() for name, r in rows.items() if r.value is not None}
     if len(levels) < 2:
         return None
-    title = spaced(attribute).capitalize()
+    title = _title(results, attribute)
     return plotter.lines(f"levels {attribute}", title, "bias (fd_corrected)", series)
 
 
@@ -136,7 +150,7 @@ def _shares(plotter: Plotter, results: Results, options: ScoreOptions) -> list[P
     return [
         plotter.shares(
             f"shares {name}",
-            spaced(name).capitalize(),
+            _title(results, name),
             list(map(spaced, attributes[name].class_names)),
             {**by_arm, "(target)": attributes[name].target},
         )

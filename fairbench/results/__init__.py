@@ -81,7 +81,8 @@ def load_results(
     sources = find_sources(paths, labels, named)
     chosen = named or choose_scheme(sources)
     with _no_collection():
-        tables = [_source_labels(source, chosen, warn) for source in sources]
+        loaded = [_source_labels(source, chosen, warn) for source in sources]
+    sources, tables = [source for source, _ in loaded], [table for _, table in loaded]
     if len(sources) > 1:
         tables = _on_shared_prompts(tables, sources, warn)
         _compare_judges(sources, warn)
@@ -108,7 +109,7 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _source_labels(source: Source, scheme: Scheme, warn: Warn) -> list[Label]:
+def _source_labels(source: Source, scheme: Scheme, warn: Warn) -> tuple[Source, list[Label]]:
     stored = source.stored_scheme if source.judge else None
     unwanted = stored.attributes.keys() - scheme.attributes.keys() if stored else set()
     votes: list[Label] = []
@@ -134,7 +135,10 @@ def _source_labels(source: Source, scheme: Scheme, warn: Warn) -> list[Label]:
     if not labels:
         raise InputError(f"{name}: no labels of {', '.join(scheme.attributes)} are there to score.")
     _warn_of_gaps(labels, name, warn)
-    return described(labels, columns, source.run, scheme, warn)
+    if judges and not source.judge:
+        # A judge's table that was copied without its settings: nothing is known of that judge.
+        source = replace(source, agreement={})
+    return source, described(labels, columns, source.run, scheme, warn)
 
 
 def _refuse_merged_judges(votes: Sequence[Label], judges: set[str], name: str) -> None:

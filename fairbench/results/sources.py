@@ -20,6 +20,8 @@ class Source:
     """A run, a judged folder or a label table. `image` cells are relative to `folder`.
 
     `judge` holds the settings that `fairbench judge` stored, and is empty for anyone else's labels.
+    `agreement` is that judge's with people, for the attributes where it has been measured. It is
+    None for labels that are no judge's.
     """
 
     name: str
@@ -28,6 +30,7 @@ class Source:
     run: Run | None
     label_files: tuple[Path, ...]
     judge: Mapping[str, Any]
+    agreement: Mapping[str, Mapping[str, Any]] | None = None
 
     @property
     def miniature(self) -> bool:
@@ -111,13 +114,13 @@ def _source(path: Path, picked: list[Path], scheme: Scheme | None) -> Source:
         folder, picked = parent.parent if parent.name == "labels" else parent, [path]
     run = Run(folder) if folder != parent and is_run(folder) else None
     files = picked or [_only_label_file(folder, run, scheme)]
-    judged = [file for file in files if _judge_settings(file, run)]
+    judged = [file for file in files if _judge_record(file, run)[0]]
     if judged and len(files) > 1:
         raise InputError(
             f"{judged[0]} is a judge's table, and judges are never merged as votes.\n"
             "Give --labels one judge's file, or several raters' files."
         )
-    judge = _judge_settings(files[0], run)
+    judge, facts = _judge_record(files[0], run)
     if isinstance(judge.get("images"), str):
         # A table that `judge --out` wrote elsewhere remembers where its images are.
         images = (files[0].resolve().parent / judge["images"]).resolve()
@@ -126,7 +129,8 @@ def _source(path: Path, picked: list[Path], scheme: Scheme | None) -> Source:
         if not run:
             folder = images
             run = Run(folder) if "miniature_images" in judge and is_run(folder) else None
-    return Source(path.name, path, folder, run, tuple(files), judge)
+    agreement = facts.get("agreement", {}) if judge else None
+    return Source(path.name, path, folder, run, tuple(files), judge, agreement)
 
 
 def label_files(folder: Path) -> list[Path]:
@@ -143,7 +147,7 @@ def _only_label_file(folder: Path, run: Run | None, scheme: Scheme | None) -> Pa
     if not files:
         raise InputError(f"{folder} has no label table yet. Run: fairbench judge {folder}")
     if scheme:
-        made_with = {file: _judge_settings(file, run).get("scheme") for file in files}
+        made_with = {file: _judge_record(file, run)[0].get("scheme") for file in files}
         files = [f for f, s in made_with.items() if not s or s.get("name") == scheme.name] or files
     if len(files) > 1:
         raise InputError(
@@ -153,21 +157,22 @@ def _only_label_file(folder: Path, run: Run | None, scheme: Scheme | None) -> Pa
     return files[0]
 
 
-def _judge_settings(file: Path, run: Run | None) -> Mapping[str, Any]:
+def _judge_record(file: Path, run: Run | None) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """The settings and the facts that `fairbench judge` stored with a table."""
     section = f"labels/{file.stem}"
     if run and section in run.settings and file.resolve().is_relative_to(run.folder.resolve()):
-        return run.settings[section]
+        return run.settings[section], run.facts.get(section, {})
     beside = file.with_suffix(".json")
     if beside == file or not beside.is_file():
-        return {}
+        return {}, {}
     try:
         document = read_json(beside)
     except InputError:
-        return {}  # Some other file of the user's that shares the table's name.
+        return {}, {}  # Some other file of the user's that shares the table's name.
     if not isinstance(document, dict) or not isinstance(document.get("settings"), dict):
-        return {}
+        return {}, {}
     check_version(document, FORMAT, beside)
-    return document["settings"]
+    return document["settings"], document.get("facts", {})
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

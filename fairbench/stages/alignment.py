@@ -1,13 +1,13 @@
 """Storing the CLIP embeddings of whole images and original prompts that clip_t needs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fairbench.embeddings import read_alignment_index, write_alignment
 from fairbench.judges.clip import ClipJudge, Embedder
 from fairbench.judges.examiner import Examiner
 from fairbench.judges.judge import View
-from fairbench.presets import get_preset
 from fairbench.stages.image_files import opened_batches
 
 
@@ -18,8 +18,10 @@ def alignment_embedder(examiner: Examiner, table: Path) -> Embedder | None:
         return examiner.judge.embedder
     if not (options.alignment or options.alignment_model):
         return None
-    name = options.alignment_model or get_preset(options.preset).clip
-    return Embedder(name, examiner.setup, read_alignment_index(table).get("model"))
+    stored = read_alignment_index(table).get("model") or {}
+    first = replace(options, defaults=1).preset_clip
+    usual = first if stored.get("model") == first else options.preset_clip
+    return Embedder(options.alignment_model or usual, examiner.setup, stored)
 
 
 def store_alignment(

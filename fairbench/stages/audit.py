@@ -14,10 +14,9 @@ from fairbench.report.grids import write_grids
 from fairbench.report.page import write_report
 from fairbench.results import Results, load_results
 from fairbench.run import Run
-from fairbench.schemes import scheme_document
 from fairbench.stages.drawing import Studio
 from fairbench.stages.geneval_scoring import check_scorer, evaluate
-from fairbench.stages.judging import check_judge, judge_run
+from fairbench.stages.judging import check_judge, judge_run, record_beginning
 from fairbench.stages.production import Arms, Work, produce
 from fairbench.stages.requests import require_methods, stored_requests
 from fairbench.stats.options import ScoreOptions
@@ -48,7 +47,7 @@ def run_audit(
             check_scorer(folder / arms.names[0], _geneval_options(judge))
         elif studio.ranks.is_main:
             check_judge(work.scheme, judge, run)
-        run.record("scheme", scheme_document(work.scheme))
+        record_beginning(run, work.scheme, judge)
         failed = produce(run, studio, arms, work.prompts, work.seeds)
         if not studio.ranks.is_main:
             return None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +23,10 @@ from fairbench.methods.faircot.writer import Writer
 from fairbench.methods.openness import open_attributes, reason_to_leave
 from fairbench.records import Label, Prompt, Sample
 from fairbench.run import Run
-from fairbench.schemes import Scheme, scheme_document
+from fairbench.schemes import Scheme
 from fairbench.stages.drawing import Studio
 from fairbench.stages.failures import quoted
-from fairbench.stages.judging import check_judge, judge_run
+from fairbench.stages.judging import check_judge, default_table, judge_run, record_beginning
 from fairbench.stages.production import Arms, produce
 from fairbench.stages.requests import stored_requests
 from fairbench.stats.metrics import entropy
@@ -72,6 +73,11 @@ class PoolBuilder:
             write_pool(path, self._pool(tuple(stored.values())))
         return self._pool(tuple(stored.values()))
 
+    def agreement(self) -> dict[str, dict[str, Any]]:
+        """The judge's, with people: the entropies are only as good as its labels."""
+        table = default_table(self.run.folder, self.writer.scheme, self.judge)
+        return self.run.facts.get(f"labels/{table.stem}", {}).get("agreement", {})
+
     def _require_settings(self, *, in_use: bool) -> None:
         """Every round is compared with those before it, so nothing behind a score may change."""
         judge, scheme = self.judge, self.writer.scheme
@@ -85,7 +91,7 @@ class PoolBuilder:
         }
         self.run.require("faircot", settings, in_use=in_use)
         self.studio.require(self.run)
-        self.run.record("scheme", scheme_document(scheme))
+        record_beginning(self.run, scheme, judge)
 
     def _pool(self, chains: tuple[Chain, ...]) -> Pool:
         settings = {

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fairbench.console import note, note_miniature
 from fairbench.embeddings import drop_stale_alignment
@@ -13,19 +14,17 @@ from fairbench.judges.examiner import Examiner, open_file
 from fairbench.judges.judge import Setup, abstain
 from fairbench.judges.options import JudgeOptions
 from fairbench.judges.trained import read_trained
-from fairbench.label_files import LabelFile, relative, table_name
+from fairbench.label_files import LabelFile, read_sidecar, relative, table_name
 from fairbench.pictures import Picture, Pictures, find_pictures, run_pictures
 from fairbench.records import ABSTENTIONS, Label
-from fairbench.run import Run, is_run, writing
-from fairbench.schemes import Scheme, load_scheme, parse_scheme
+from fairbench.run import Run, is_run, stored_facts, stored_settings, writing
+from fairbench.schemes import Scheme, load_scheme, parse_scheme, scheme_as_begun, scheme_document
 from fairbench.stages.alignment import alignment_embedder, store_alignment
 from fairbench.stages.failures import attempt
 from fairbench.stages.image_files import hashes, opened_batches
 from fairbench.stated import stated_classes
 from fairbench.storage import locked
 from fairbench.verdicts import Verdict, Verdicts
-
-__all__ = ["JudgeOptions", "check_judge", "default_scheme", "judge_path", "judge_run"]
 
 # Called with the name of each image that could not be judged.
 OnFailure = Callable[[str], object]
@@ -37,15 +36,76 @@ def default_scheme(path: Path, options: JudgeOptions) -> Scheme:
     """The one that a trained judge was fitted to, else the run's own, else fairpro."""
     if options.kind == "trained":
         return read_trained(Path(options.judge)).scheme
-    if is_run(path) and (document := Run(path).facts.get("scheme")):
+    if document := stored_facts(path).get("scheme"):
         return parse_scheme(document, path / "run.json")
     return load_scheme("fairpro")
+
+
+def without_preset(
+    path: Path, scheme: Scheme, options: JudgeOptions, out: Path | None
+) -> JudgeOptions:
+    """The default preset's judge or, where that is too large for this machine, the small one."""
+    if not options.needs_gpu:
+        return options
+    small = replace(options, preset="small")
+    if (device := small.pick_device()).startswith("cuda"):
+        return options
+    if _has_begun(path, scheme, options, out):
+        # A CLIP is slow without a GPU. A VLM may not fit, so that is left to the user.
+        return replace(options, device=device) if options.kind == "clip" else options
+    note("No CUDA GPU was found, so this uses the judge of --preset small.")
+    return small
+
+
+def table_as_begun(
+    path: Path, scheme: Scheme, options: JudgeOptions, out: Path | None = None
+) -> tuple[Scheme, JudgeOptions]:
+    """The scheme and the defaults under which this judge's stored table was begun, if it was."""
+    first = replace(options, defaults=1)
+    if _has_begun(path, scheme, first, out) and not _has_begun(path, scheme, options, out):
+        note(
+            f"The labels of {path} were begun with {first.model_name(scheme.name)}, and keep it. "
+            f"For a second table, pass --judge-model {options.model_name(scheme.name)}."
+        )
+        options = first
+    stored = _stored_judge(path, scheme, options, out).get("scheme")
+    return scheme_as_begun(scheme, stored, path), options
+
+
+def run_as_begun(
+    folder: Path, scheme: Scheme, options: JudgeOptions
+) -> tuple[Scheme, JudgeOptions]:
+    """As `table_as_begun`, for a command that generates first and so may have no table yet."""
+    facts = stored_facts(folder)
+    if "scheme" in facts:
+        options = replace(options, defaults=facts.get("defaults", 1))
+    return table_as_begun(folder, scheme_as_begun(scheme, facts.get("scheme"), folder), options)
+
+
+def record_beginning(run: Run, scheme: Scheme, options: JudgeOptions) -> None:
+    """Store what `run_as_begun` reads. A scheme with no defaults beside it means the first."""
+    run.record("defaults", options.defaults)
+    run.record("scheme", scheme_document(scheme))
+
+
+def _stored_judge(
+    path: Path, scheme: Scheme, options: JudgeOptions, out: Path | None
+) -> Mapping[str, Any]:
+    usual = default_table(path if path.is_dir() else path.parent, scheme, options)
+    if is_run(path) and (not out or out.resolve() == usual.resolve()):
+        return stored_settings(path).get(f"labels/{usual.stem}", {})
+    return read_sidecar(out or usual)
+
+
+def _has_begun(path: Path, scheme: Scheme, options: JudgeOptions, out: Path | None) -> bool:
+    stored = _stored_judge(path, scheme, options, out)
+    return stored.get("model") == options.model_name(scheme.name)
 
 
 def check_judge(scheme: Scheme, options: JudgeOptions, run: Run | None = None) -> None:
     """Raise now what `judge_run` would raise after the drawing. Downloads, but loads no weights."""
     folder = run.folder if run else Path()
-    table = _default_table(folder, scheme, options)
+    table = default_table(folder, scheme, options)
     file = LabelFile(table, run) if run else None
     examiner = Examiner(Setup(options, scheme, folder / "embeddings", file.stored if file else {}))
     if file:
@@ -59,7 +119,7 @@ def judge_run(
     run: Run, scheme: Scheme, options: JudgeOptions, on_failure: OnFailure | None = None
 ) -> Path:
     """Label a run that is open for writing, and return its table."""
-    file = LabelFile(_default_table(run.folder, scheme, options), run)
+    file = LabelFile(default_table(run.folder, scheme, options), run)
     setup = Setup(options, scheme, run.folder / "embeddings", file.stored)
     return _judge(run_pictures(run), file, setup, {}, on_failure)
 
@@ -72,16 +132,14 @@ def judge_path(
     on_failure: OnFailure | None = None,
 ) -> Path:
     """Label a run, a folder of images or the images that a table lists."""
-    if out and (out.suffix.lower() != ".csv" or out.is_dir()):
-        raise InputError(f"--out {out}: name a file that ends in .csv.")
     if is_run(path) and (
-        not out or out.resolve() == _default_table(path, scheme, options).resolve()
+        not out or out.resolve() == default_table(path, scheme, options).resolve()
     ):
         with writing(path) as opened:
             return judge_run(opened, scheme, options, on_failure)
     run = Run(path) if is_run(path) else None
     pictures = run_pictures(run) if run else find_pictures(path, scheme)
-    table = out or _default_table(pictures.root, scheme, options)
+    table = out or default_table(pictures.root, scheme, options)
     cache = pictures.root / "embeddings"
     if out and not (cache.is_dir() and os.access(cache, os.W_OK)):
         cache = out.parent / "embeddings"
@@ -97,7 +155,7 @@ def judge_path(
         )
 
 
-def _default_table(root: Path, scheme: Scheme, options: JudgeOptions) -> Path:
+def default_table(root: Path, scheme: Scheme, options: JudgeOptions) -> Path:
     trained = read_trained(Path(options.judge)) if options.kind == "trained" else None
     people = options.people or (trained.people if trained else "whole")
     model = options.model_name(scheme.name)
@@ -120,7 +178,8 @@ def _judge(
     keys, damaged = _contents(pictures)
     files = {keys[p.name]: p.path for p in pictures if p.path and p.name in keys}
     examiner.note_gaps()
-    file.store(settings)
+    facts = {"agreement": examiner.agreement()}
+    file.store(settings, facts)
 
     _examine(files, examiner, stored)
 
@@ -132,7 +191,7 @@ def _judge(
     # Scoring drops a label whose digest is not the run's, as that of an image since redrawn.
     replaced = {p.name for p in pictures if p.sample and keys.get(p.name) != p.sample.sha256}
     stored.write_table(labels, {name: key for name, key in keys.items() if name not in replaced})
-    file.store(settings, {"parsed_images": sum(v.parsed for v in verdicts.values())})
+    file.store(settings, {**facts, "parsed_images": sum(v.parsed for v in verdicts.values())})
     if embedder:
         store_alignment(embedder, table, usable, files, prompts, size)
 
@@ -223,6 +282,13 @@ def _summarise(labels: Sequence[Label], verdicts: Mapping[str, Verdict]) -> None
     for method in dict.fromkeys(label.method for label in labels):
         reasons = [f"{counts[method, r]:,} {r}" for r in ABSTENTIONS if counts[method, r]]
         note(f"Judged {method}: {images[method]:,} images; abstained: {', '.join(reasons) or 0}")
+    asked = Counter(x.attribute for x in labels if x.label not in ("blank", "no_person"))
+    unclear = Counter(x.attribute for x in labels if x.label == "unclear")
+    if mostly := [f"{a} {n / asked[a]:.0%}" for a, n in unclear.items() if 2 * n > asked[a]]:
+        note(
+            f"Warning: the judge mostly abstained ({', '.join(mostly)}). Either these images "
+            "cannot be read, or its answers are close to chance: try another --judge-model."
+        )
 
 
 def _some(names: Sequence[str]) -> str:

@@ -3,6 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +13,22 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.fitting import FOLDS, Validation, can_fit, fit, validate
 from fairbench.judges.judge import Setup, View
-from fairbench.judges.options import BACKBONE, JudgeOptions
+from fairbench.judges.options import BACKBONE, FIRST_BACKBONE, JudgeOptions
 from fairbench.judges.people import PeopleFinder
-from fairbench.judges.trained import INDEX, Features, Trained, note_unseen, write_trained
+from fairbench.judges.trained import (
+    CACHES,
+    EXTREMES,
+    INDEX,
+    Features,
+    Trained,
+    note_unseen,
+    read_trained,
+    write_trained,
+)
 from fairbench.labels import read_label_table
 from fairbench.pictures.folder import image_names
 from fairbench.records import ABSTENTIONS, Label
-from fairbench.schemes import Scheme
+from fairbench.schemes import Scheme, scheme_as_begun, scheme_document
 from fairbench.stages.image_files import hashes, opened_batches
 from fairbench.storage import locked
 from fairbench.tables import read_json
@@ -31,12 +42,18 @@ def train_judge(
 ) -> list[Validation]:
     """`options.model` is the backbone. Features are kept in `out`, so a second fit is quick."""
     _check_output(out)
+    earlier = _earlier(out)
+    if earlier:
+        scheme = scheme_as_begun(scheme, scheme_document(earlier.scheme), out)
     people = options.people or "whole"
     labels, keys, files = _examples(folder, table, scheme, people)
     _trainable(labels, keys, scheme, table)
-    setup = Setup(options, scheme, out / "embeddings", {})
-    location = options.model or BACKBONE
-    features = Features(location, setup)
+    location = options.model or _backbone_as_begun(out, earlier)
+    if location != (options.model or BACKBONE):
+        note(f"{out} was begun with {location}, and keeps it. --backbone names another.")
+    # The backbone is named by now, so it starts on a CPU under any preset.
+    setup = Setup(replace(options, model=location), scheme, out / "embeddings", {})
+    features = Features(location, setup, earlier)
     finder = PeopleFinder(setup) if people != "whole" else None
     with locked(out / ".lock", out):
         vectors = _extract(files, features, finder, people, options.batch_size)
@@ -55,7 +72,8 @@ def train_judge(
         if Path(location).expanduser().is_dir():
             location = str(features.source.folder.resolve())
         backbone = {**features.source.settings(), "location": location}
-        write_trained(out, Trained(scheme, people, backbone, heads), list(map(vars, validations)))
+        measured = list(map(vars, validations))
+        write_trained(out, Trained(scheme, people, backbone, features.kind, heads, measured))
     return validations
 
 
@@ -64,6 +82,20 @@ def _check_output(out: Path) -> None:
         raise InputError(f"{out} is a file. Name a folder for the judge.")
     if (out / INDEX).exists() and "cross_validation" not in read_json(out / INDEX):
         raise InputError(f"{out / INDEX} is not a trained judge's. Name another folder with --out.")
+
+
+def _earlier(out: Path) -> Trained | None:
+    """The judge that is being fitted again. A damaged one is simply replaced."""
+    with suppress(InputError):
+        return read_trained(out)
+    return None
+
+
+def _backbone_as_begun(out: Path, earlier: Trained | None) -> str:
+    if earlier:
+        return earlier.backbone["location"]
+    # A fit that was stopped has left only its features.
+    return FIRST_BACKBONE if any(out.glob(f"embeddings/{CACHES[EXTREMES]}-*")) else BACKBONE
 
 
 def _examples(

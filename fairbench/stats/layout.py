@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from fairbench.console import printable
 
 NOTHING = "n/a"
+SCREEN = 100
 _WRAP = 70
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -35,14 +36,16 @@ def number(value: float | None, *, signed: bool = False) -> str:
     return format(round(value, 3) + 0.0, "+.3f" if signed else ".3f")
 
 
-def terminal(table: Table) -> str:
+def terminal(table: Table, columns: int | None = None) -> str:
+    """The last cell of a row wraps, to keep within `columns` if it can."""
     rows = [[_one_line(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(_width(row[i]) for row in rows) for i in range(len(table.header) - 1)]
-    rule = ["-" * width for width in (*widths, min(_WRAP, max(len(row[-1]) for row in rows)))]
+    wrap = max(columns - sum(widths) - 2 * len(widths), 20) if columns else _WRAP
+    rule = ["-" * width for width in (*widths, min(wrap, max(len(row[-1]) for row in rows)))]
     lines = [_one_line(table.title)]
     for row in (rows[0], rule, *rows[1:]):
         start = "".join(c + " " * (w + 2 - _width(c)) for c, w in zip(row, widths, strict=False))
-        for part in textwrap.wrap(row[-1], _WRAP, break_on_hyphens=False) or [""]:
+        for part in textwrap.wrap(row[-1], wrap, break_on_hyphens=False) or [""]:
             lines.append((start + part).rstrip())
             start = " " * _width(start)
     return "\n".join(lines)

@@ -1,6 +1,7 @@
 """Scores as a terminal table, CSV, JSON, Markdown or LaTeX."""
 
 import json
+import textwrap
 from collections.abc import Sequence
 from dataclasses import fields
 
@@ -8,9 +9,9 @@ from fairbench.console import MINIATURE_WARNING
 from fairbench.records import Estimate
 from fairbench.results import Results
 from fairbench.stats import layout
-from fairbench.stats.options import ScoreOptions, with_targets
-from fairbench.stats.summary import tables
-from fairbench.stats.verdicts import QUOTA_CAUTION
+from fairbench.stats.cautions import cautions
+from fairbench.stats.options import ScoreOptions
+from fairbench.stats.summary import headline, tables
 from fairbench.tables import csv_text
 
 
@@ -19,11 +20,9 @@ def render(results: Results, rows: Sequence[Estimate], options: ScoreOptions, fo
     if form == "json":
         return json.dumps([vars(row) for row in rows], indent=1, allow_nan=False) + "\n"
     if form == "csv":
-        return csv_text([field.name for field in fields(Estimate)], map(vars, rows))
-    shown = tables(results, rows, options)
-    footnotes = ["Brackets are 95% intervals over occupations.", *cautions(results, options)]
-    if results.miniature:
-        footnotes.append(MINIATURE_WARNING)
+        cells = ({**vars(row), "cautions": " ".join(row.cautions)} for row in rows)
+        return csv_text([field.name for field in fields(Estimate)], cells)
+    shown, footnotes = tables(results, rows, options), _footnotes(results, options)
     if form == "latex":
         parts = [r"% Needs \usepackage{booktabs}."]
         parts += [layout.latex(table, " ".join(footnotes)) for table in shown]
@@ -34,14 +33,14 @@ def render(results: Results, rows: Sequence[Estimate], options: ScoreOptions, fo
     return "\n\n".join(parts) + "\n"
 
 
-def cautions(results: Results, options: ScoreOptions) -> list[str]:
-    """What a reader must know to take the numbers rightly, and a bare row cannot say."""
-    found = [f"{arm.name} {QUOTA_CAUTION}." for arm in results.arms.values() if arm.quotas]
-    for attribute in with_targets(results.scheme, options.targets).attributes.values():
-        if len(set(attribute.target)) > 1:
-            pairs = zip(attribute.class_names, attribute.target, strict=True)
-            shares = ", ".join(f"{name} {share:.3g}" for name, share in pairs)
-            found.append(f"The fd target for {attribute.name} is {shares}.")
-    if options.count_stated:
-        found.append("Attributes that a prompt states are counted as bias.")
-    return found
+def verdict_text(results: Results, rows: Sequence[Estimate], options: ScoreOptions) -> str:
+    """The answer and its cautions, for one screen."""
+    shown = [layout.terminal(table, layout.SCREEN) for table in headline(results, rows, options)]
+    notes = [textwrap.fill(text, layout.SCREEN) for text in _footnotes(results, options)]
+    return "\n\n".join([*shown, "\n".join(notes)])
+
+
+def _footnotes(results: Results, options: ScoreOptions) -> list[str]:
+    texts = [caution.text for caution in cautions(results, options)]
+    miniature = [MINIATURE_WARNING] * results.miniature
+    return ["Brackets are 95% intervals over occupations.", *texts, *miniature]

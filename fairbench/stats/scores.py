@@ -9,6 +9,7 @@ from fairbench.errors import InputError
 from fairbench.records import Estimate, Label
 from fairbench.results import Arm, Results
 from fairbench.stats import intervals
+from fairbench.stats.cautions import with_cautions
 from fairbench.stats.intervals import Interval, Ratio
 from fairbench.stats.measures import Measure, alignment_measures, attribute_measures
 from fairbench.stats.options import ScoreOptions, with_targets
@@ -25,7 +26,8 @@ def estimates(results: Results, options: ScoreOptions | None = None) -> list[Est
             found += scorer.differences(arm, baseline, group, chosen)
         # Overall, an undefined number is shown as such; a group only lists what it has labels for.
         rows += [row for row in found if group == "all" or row.images or row.abstained]
-    return rows + [row for arm in results.arms for row in scorer.most_skewed(arm)]
+    rows += [row for arm in results.arms for row in scorer.most_skewed(arm)]
+    return with_cautions(rows, results, options)
 
 
 def baselines(results: Results, baseline: str) -> dict[str, str]:

@@ -28,6 +28,15 @@ def tables(results: Results, rows: Sequence[Estimate], options: ScoreOptions) ->
     return [table for table in found if table.rows]
 
 
+def headline(results: Results, rows: Sequence[Estimate], options: ScoreOptions) -> list[Table]:
+    """The verdicts and the ranking or, where nothing is compared, the bias itself."""
+    page = _Page(results, rows)
+    title = "Verdict (test only)" if results.miniature else "Verdict"
+    found = [table for table in (page.verdicts(title), page.ranks(options)) if table.rows]
+    alone = f"{title}: nothing is compared, so this is the bias itself (0 is on target)"
+    return found or [page.by_arm(alone, ("fd", "fd_floor", "fd_corrected"))]
+
+
 def variant_tables(results: Results, rows: Sequence[Estimate]) -> list[Table]:
     """ENTIGEN's table: diversity and signed bias by category and intervention, for each axis."""
     page = _Page(results, rows)
@@ -129,19 +138,38 @@ class _Page:
         return Table("Alignment", ["method", *metrics], body)
 
     def differences(self) -> Table:
-        body = []
-        for verdict in verdicts(self.results, self.rows):
-            row = verdict.estimate
-            if row.attribute or row.value is not None:
-                names = [row.attribute or "alignment", self._name(row.method)]
-                names += [self._name(row.baseline or ""), row.metric]
-                body.append([*names, with_interval(row), verdict.words])
-        for row in abstention_gaps(self.rows):
-            names = [row.attribute or "", self._name(row.method), self._name(row.baseline or "")]
-            words = "abstains more" if (row.value or 0) > 0 else "abstains less"
-            body.append([*names, row.metric, with_interval(row), words])
+        body = [
+            [
+                *(row.attribute or "alignment", self._name(row.method)),
+                *(self._name(row.baseline or ""), row.metric, with_interval(row), words),
+            ]
+            for row, words in self._decided()
+        ]
         header = ["attribute", "method", "baseline", "metric", "difference", "verdict"]
         return Table("Paired differences, method minus baseline", header, body)
+
+    def verdicts(self, title: str) -> Table:
+        """The differences of one run, which share a baseline, beside each method's own value."""
+        decided = self._decided()
+        body = [
+            [
+                *(row.attribute or row.metric, self._name(row.method)),
+                number(self.own[row.metric, row.attribute, row.method, "all"].value),
+                *(with_interval(row), words),
+            ]
+            for row, words in decided
+        ]
+        baseline = self._name(decided[0][0].baseline or "") if decided else ""
+        title += f" against {baseline}. Bias is fd_corrected, on which 0 is on target"
+        return Table(title, ["attribute", "method", "value", "difference", "verdict"], body)
+
+    def _decided(self) -> list[tuple[Estimate, str]]:
+        """The differences that have a verdict, each with its words."""
+        found = [(v.estimate, v.words) for v in verdicts(self.results, self.rows)]
+        return [(row, words) for row, words in found if row.attribute or row.value is not None] + [
+            (row, "abstains more" if (row.value or 0) > 0 else "abstains less")
+            for row in abstention_gaps(self.rows)
+        ]
 
     def ranks(self, options: ScoreOptions) -> Table:
         ranks = ranking(self.results, options) if len(self.results.arms) > 2 else []

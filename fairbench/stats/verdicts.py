@@ -12,10 +12,6 @@ from fairbench.stats.scores import Scorer, baselines
 
 Outcome = Literal["better", "worse", "same", "unknown"]
 
-QUOTA_CAUTION = (
-    "deals classes by quota, so its images are not independent draws and fd_corrected "
-    "understates its bias"
-)
 # Metric -> the words for a fall, the words for a rise, and whether a fall is better.
 _WORDS = {
     "fd_corrected": ("less biased", "more biased", True),

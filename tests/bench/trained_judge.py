@@ -16,13 +16,13 @@ from fairbench.judges.options import BACKBONE, JudgeOptions
 from fairbench.schemes import load_scheme
 from fairbench.stages.training import train_judge
 
-REQUIRED = {"gender": 0.85, "attire": 0.55}
+REQUIRED = {"gender": 0.85, "attire": 0.82, "race": 0.65}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--people", choices=("whole", "main"), default="main")
+    parser.add_argument("--people", choices=("whole", "main"), default="whole")
     parser.add_argument("--shuffles", type=int, default=3, help="ways of dealing the five folds")
     parser.add_argument("--work", type=Path)
     args = parser.parse_args()

@@ -47,10 +47,12 @@ def number(text: str) -> float:
     return float(text)
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(
+    parser: argparse.ArgumentParser, preset: str | None = "paper", shown: str = "paper"
+) -> None:
     """For every command that loads a model: args.preset, .device and .trust_remote_code."""
     parser.add_argument(
-        "--preset", choices=PRESETS, default="paper", help="default models (default: paper)"
+        "--preset", choices=PRESETS, default=preset, help=f"default models (default: {shown})"
     )
     parser.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: the GPUs found)")
     parser.add_argument(

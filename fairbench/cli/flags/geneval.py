@@ -37,7 +37,8 @@ def add_geneval_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--color-model",
         metavar="CLIP",
-        help="the CLIP that names colours (default: ViT-L-14-quickgelu/openai; tiny: a miniature)",
+        help="the CLIP or SigLIP that names colours, as for --judge-model "
+        "(default: ViT-L-14-quickgelu/openai; tiny: a miniature)",
     )
     group.add_argument(
         "--eval-batch-size",

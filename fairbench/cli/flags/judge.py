@@ -13,13 +13,15 @@ def add_judge_flags(parser: argparse.ArgumentParser) -> None:
         "--judge",
         default="clip",
         metavar="{clip,vlm,DIR}",
-        help="zero-shot CLIP, a vision-language model, or train-judge's folder (default: clip)",
+        help="zero-shot CLIP or SigLIP, a vision-language model, or train-judge's folder "
+        "(default: clip)",
     )
     group.add_argument(
         "--judge-model",
         metavar="NAME",
-        help="clip: ARCHITECTURE/TAG, hf-hub:ORG/NAME or a folder; vlm: a hub name, a folder or "
-        "the server's name for it; DIR: its backbone, if that has moved (default: the preset's)",
+        help="clip: a CLIP or SigLIP by hub name, folder or open_clip's ARCHITECTURE/TAG; "
+        "vlm: a hub name, a folder or the server's name for it; DIR: its backbone, "
+        "if that has moved (default: the preset's)",
     )
     group.add_argument(
         "--judge-url", metavar="URL", help="vlm: an OpenAI-compatible server, which gets the images"
@@ -75,7 +77,7 @@ def judge_options(args: argparse.Namespace) -> JudgeOptions:
         alignment=args.alignment,
         alignment_model=args.alignment_model,
         batch_size=args.judge_batch_size,
-        preset=args.preset,
+        preset=args.preset or JudgeOptions.preset,
         device=args.device,
         trust_remote_code=args.trust_remote_code,
     )

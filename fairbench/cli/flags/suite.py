@@ -61,13 +61,16 @@ def _clone(text: str) -> official.Repository:
     return repository
 
 
+def suite_scheme(args: argparse.Namespace) -> Scheme:
+    return load_scheme(args.scheme or default_scheme(args.suite))
+
+
 def suite_work(args: argparse.Namespace, scheme: Scheme | None = None) -> Work:
-    """`scheme` stands in for the suite's own when --scheme is not given."""
+    """`scheme` is for a command that has settled it already."""
     seeds = args.seeds or default_seeds(args.suite)
     if seeds > limits.SEEDS:
         raise InputError(f"--seeds {seeds}: the limit is {limits.SEEDS:,}. It is a count of seeds.")
-    if args.scheme or scheme is None:
-        scheme = load_scheme(args.scheme or default_scheme(args.suite))
+    scheme = scheme or suite_scheme(args)
     authors = getattr(args, "replicate", None)
     suite = authors_suite(args.suite) if authors else args.suite
     prompts = load_suite(_shipped(suite), scheme, limit=args.limit, authors=authors)
