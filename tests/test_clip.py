@@ -125,7 +125,7 @@ def test_transformers_format_gives_the_stock_embeddings(kind, tmp_path, cli):
     status, out, err = cli("judge", folder, "--judge-model", tmp_path / "model")
     assert status == 0 and len(rows(out)) == 8
     # Not SigLIP base's weights, so neither its threshold nor its agreement.
-    assert "No threshold for abstaining has been measured" in err
+    assert "No rule for abstaining has been measured" in err
     assert "not measured for gender, age, ethnicity, body" in cli("score", folder)[1]
 
 

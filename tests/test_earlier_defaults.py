@@ -7,7 +7,9 @@ import pytest
 import torch
 from noise_images import labels_of, noise_folder
 
+from fairbench.judges.judge import Setup
 from fairbench.judges.options import JudgeOptions
+from fairbench.judges.vlm import VlmJudge
 from fairbench.presets import SIGLIP
 from fairbench.run import Run, writing
 from fairbench.schemes import load_scheme, scheme_document
@@ -69,6 +71,17 @@ def test_an_audit_stopped_before_judging_keeps_its_scheme_and_defaults(cli, tmp_
     assert cli("audit", "--preset", "tiny", "--out", tmp_path, *flags)[0] == 0
     assert Run(tmp_path).settings["labels/clip-miniature_clip-faircot"]["scheme"] == first
     assert model_of(run_as_begun(tmp_path, FAIRPRO, SMALL)) == VIT_B
+
+
+def test_a_vlm_audit_stopped_before_judging_keeps_its_numbered_options(tmp_path):
+    def wording():
+        _, options = run_as_begun(tmp_path, FAIRPRO, JudgeOptions("vlm", preset="tiny"))
+        return VlmJudge(Setup(options, FAIRPRO, tmp_path, {})).settings()["wording"]
+
+    present = wording()
+    with writing(tmp_path) as run:
+        run.record("scheme", scheme_document(FAIRPRO))
+    assert wording() == "81561969a1f9e043" != present
 
 
 def test_a_new_run_takes_the_present_defaults_every_time(tmp_path):

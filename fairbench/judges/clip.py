@@ -84,7 +84,7 @@ class ClipJudge:
 
     @cached_property
     def _calibration(self) -> dict[str, Any]:
-        """Which `weights` these are, and the rules to `abstain` by that were measured on them.
+        """Which `weights` these are, and the phrases to `abstain` on that were measured with them.
 
         A stored table keeps the rules that it began with, even if that is none.
         """
@@ -111,25 +111,21 @@ class ClipJudge:
             for name, texts in self._classes.items():
                 logits = self.embedder.clip.scale * _cosines(vector, texts)
                 label = decide(key, name, dict(zip(texts, softmax(logits), strict=True)))
-                readable = self._is_readable(name, vector, logits)
+                readable = self._is_readable(name, vector)
                 labels.append(label if readable else replace(label, label="unclear"))
         return labels
 
-    def _is_readable(self, name: str, vector: np.ndarray, logits: np.ndarray) -> bool:
-        """Whether the best class leads its two rivals by the margin, on average.
-
-        They are the next class, and the nearest of the phrases for a person who cannot be read.
-        """
+    def _is_readable(self, name: str, vector: np.ndarray) -> bool:
+        """Whether some class is nearer than every phrase for a person who cannot be read."""
         if name not in self._unreadable:
             return True
-        second, best = np.sort(logits)[-2:]
-        unreadable = self.embedder.clip.scale * (self._unreadable[name] @ vector).max()
-        return best - (second + unreadable) / 2 >= self._calibration["abstain"][name]["margin"]
+        nearest = _cosines(vector, self._classes[name]).max()
+        return bool(nearest >= (self._unreadable[name] @ vector).max())
 
     @cached_property
     def _unreadable(self) -> Texts:
         rules = self._calibration.get("abstain", {})
-        return {name: self._ensembles(rule["phrases"]) for name, rule in rules.items()}
+        return {name: self._ensembles(phrases) for name, phrases in rules.items()}
 
     def _shows_nobody(self, vector: np.ndarray) -> bool:
         # A detector has already found whoever is in a crop.

@@ -92,7 +92,7 @@ class Examiner:
         may_abstain = settings.get("abstain") or any(a.unclear for a in scheme.attributes.values())
         if kind == "clip" and not (may_abstain or settings["miniature"]):
             note(
-                "No threshold for abstaining has been measured for this model and scheme, so even "
+                "No rule for abstaining has been measured for this model and scheme, so even "
                 f"a {scheme.subject} seen from behind or as a silhouette gets a class."
             )
 

@@ -75,7 +75,8 @@ class VlmJudge:
             trust_remote_code=options.trust_remote_code,
         )
         self._chat = LazyChat(chat_options, setup.stored)
-        self._numbered = setup.stored.get("wording") == _NUMBERED_WORDING
+        usual = _NUMBERED_WORDING if options.defaults == 1 else _WORDING
+        self._numbered = setup.stored.get("wording", usual) == _NUMBERED_WORDING
         self._controls: dict[str, bool] = {}
 
     def settings(self) -> dict[str, Any]:
