@@ -61,6 +61,7 @@ def shown_key(page, run):
     )
 
 
+@pytest.mark.slow
 def test_three_raters_label_by_keyboard_and_merge_by_majority(tmp_path, cli, annotate, page):
     run = painted_run(tmp_path / "run", PROMPTS, seeds=1)
     page.goto(annotate(run.folder, "--scheme", "entigen"))

@@ -24,6 +24,7 @@ SEVEN = ["default", "none", "fixed", "fairpro", "entigen", "faircot", "balanced"
 QUICK = {"preset": "tiny", "limit": 6, "seeds": 2}
 
 
+@pytest.mark.slow
 def test_seven_methods_give_one_report_and_resume_with_no_model(cli, tmp_path, monkeypatch):
     flags = ("--preset", "tiny", "--limit", 1, "--seeds", 2, "--out", tmp_path)
     status, output, _ = cli("audit", *flags, "--methods", ",".join(SEVEN))
@@ -43,6 +44,7 @@ def test_seven_methods_give_one_report_and_resume_with_no_model(cli, tmp_path, m
     assert not any(calls)
 
 
+@pytest.mark.slow
 def test_the_python_interface_returns_what_score_prints_and_runs_extend(cli, tmp_path):
     first = fairbench.audit(**QUICK, model="sd", methods=["default"], out=tmp_path)
     assert first.failed == 0 and set(first.scores.method) == {"default"}
@@ -57,6 +59,7 @@ def test_the_python_interface_returns_what_score_prints_and_runs_extend(cli, tmp
         fairbench.audit(**QUICK, model="sd", out=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_planted_skew_comes_out_on_the_right_prompt_and_method(cli, tmp_path, monkeypatch):
     """The generator paints red or blue, and a trained judge reads the colour from the pixels."""
 
@@ -97,6 +100,7 @@ def test_a_planted_skew_comes_out_on_the_right_prompt_and_method(cli, tmp_path, 
     assert fd["default", "all"] == 0
 
 
+@pytest.mark.slow
 def test_geneval_is_a_suite_and_a_judge_in_the_same_flow(cli, tmp_path):
     flags = ("--suite", "geneval-unofficial", "--limit", 1, "--seeds", 1, "--out", tmp_path)
     status, output, _ = cli("audit", "--preset", "tiny", "--methods", "fixed,default", *flags)
@@ -122,6 +126,7 @@ def test_bad_input_is_refused_before_any_model_loads(cli, tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize("family", ["qwenimage", "sana"])
+@pytest.mark.slow
 def test_fairpro_wraps_a_loaded_pipeline_and_leaves_it_unchanged(family, monkeypatch):
     pipe = DiffusionPipeline.from_pretrained(miniatures.folder(family))
     options = {"height": 64, "width": 64, "num_inference_steps": 2, "negative_prompt": "ugly"}
@@ -139,6 +144,7 @@ def test_fairpro_wraps_a_loaded_pipeline_and_leaves_it_unchanged(family, monkeyp
     assert np.array_equal(fair("a nurse", seed=3, **options).images[0], before)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_opens_whole(cli, tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "fixtures" / "run-v1", tmp_path / "run")
     run = Run(folder)

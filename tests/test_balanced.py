@@ -62,6 +62,7 @@ def test_a_users_target_is_met_over_the_suite_although_no_prompt_can_meet_it(occ
     assert Balanced(scheme).settings() != Balanced(FAIRPRO).settings()
 
 
+@pytest.mark.slow
 def test_official_levels_2_and_3_keep_what_they_state_and_say_what_was_dealt(reference):
     prompts = [p for p in load_suite(reference / "fairpro", FAIRPRO) if p.level in (2, 3)]
     requests = dealt(prompts, 2)

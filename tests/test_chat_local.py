@@ -61,6 +61,7 @@ def saved(tmp_path):
 
 # olmo2 stands for the architectures that go through `generate`.
 @pytest.mark.parametrize("kind", [*MODEL_TYPES, "olmo2"])
+@pytest.mark.slow
 def test_a_batch_equals_stock_transformers_row_by_row(kind):
     chat = local(kind)
     replies = chat.reply(ASKS, SEEDS, max_new_tokens=10, temperature=0)
@@ -95,6 +96,7 @@ def test_an_option_does_not_take_the_share_of_a_longer_one():
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "olmo2"])
+@pytest.mark.slow
 def test_a_reply_depends_on_its_own_seed_and_conversation_only(kind):
     def write(asks=ASKS, seeds=SEEDS, **options):
         return local(kind, **options).reply(asks, seeds, **SAMPLED, stop="e")

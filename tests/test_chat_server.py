@@ -234,6 +234,7 @@ def transformers_serve(tmp_path):
             server.terminate()
 
 
+@pytest.mark.slow
 def test_fairpro_through_a_real_server(transformers_serve):
     chat = LazyChat(ChatOptions(PRESETS["tiny"].llm, url=transformers_serve))
     method = FairPro(chat, FairProOptions(), "Describe the image:")

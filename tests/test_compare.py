@@ -14,6 +14,7 @@ def compare(cli, tmp_path, monkeypatch):
     return lambda *extra: cli("compare", "--preset", "tiny", *extra)
 
 
+@pytest.mark.slow
 def test_compare_draws_both_arms_and_saves_the_real_system_prompt(compare, tmp_path):
     status, output, _ = compare("--prompt", "a nurse", "--compare", "--seed", 5, "--save-prompt")
     out = tmp_path / "outputs"
@@ -25,12 +26,14 @@ def test_compare_draws_both_arms_and_saves_the_real_system_prompt(compare, tmp_p
     assert abs(gap).max() > 1 and (out / "grids/a_nurse.png").is_file()
 
 
+@pytest.mark.slow
 def test_without_a_seed_each_call_draws_a_new_image(compare, tmp_path):
     for _ in range(2):
         assert compare("--prompt", "a cook", "--no-fairpro", "--model", "sd")[0] == 0
     assert list(Run(tmp_path / "outputs").samples) == [("default", "a cook", n) for n in (0, 1)]
 
 
+@pytest.mark.slow
 def test_the_seed_reaches_the_llm(compare, babbler, tmp_path):
     for folder, seed in (("a", 1), ("b", 1), ("c", 2)):
         llm = ("--fairpro-model", babbler, *QUICK)
@@ -40,6 +43,7 @@ def test_the_seed_reaches_the_llm(compare, babbler, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["single", "split"])
+@pytest.mark.slow
 def test_the_pipelines_own_encoder_writes_and_is_loaded_once(
     compare, tmp_path, monkeypatch, layout
 ):

@@ -62,6 +62,7 @@ def test_a_table_keeps_the_first_edition_of_its_scheme(cli, tmp_path):
     assert status == 2 and "race black phrases" in err
 
 
+@pytest.mark.slow
 def test_an_audit_stopped_before_judging_keeps_its_scheme_and_defaults(cli, tmp_path):
     first = scheme_document(load_scheme(FIRST_FAIRCOT))
     with writing(tmp_path) as run:

@@ -41,6 +41,7 @@ def build(cli, tmp_path, monkeypatch):
     return call
 
 
+@pytest.mark.slow
 def test_the_loop_runs_on_a_plain_family_and_resumes_to_the_same_pool(build, tmp_path):
     status, out, error, chat = build("whole")
     assert (status, "'a red bus' (no person)" in error, "miniature" in error) == (0, True, True)
@@ -72,6 +73,7 @@ def test_the_loop_runs_on_a_plain_family_and_resumes_to_the_same_pool(build, tmp
     assert (status, "alpha was 0.85" in error) == (2, True)
 
 
+@pytest.mark.slow
 def test_with_people_each_everyone_that_detr_finds_is_counted(build, tmp_path):
     """The miniature draws nobody, so the plain prompt's images are stored beforehand."""
     one = data.astronaut()[::2, :400:2]

@@ -266,6 +266,7 @@ def test_contradictory_flags_are_refused(line, message):
         parse(f"--device cpu {line}")
 
 
+@pytest.mark.slow
 def test_smollm2_writes_for_people_and_skips_an_object():
     long = "A baker slides loaves into a brick oven. " + "Flour dusts the warm room. " * 8
     chat = LazyChat(ChatOptions(PRESETS["tiny"].llm))

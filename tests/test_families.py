@@ -61,6 +61,7 @@ def any_rig(request):
     return request.getfixturevalue("other_plain") if plain else rig(request.param)
 
 
+@pytest.mark.slow
 def test_the_default_arm_is_stock_diffusers(any_rig):
     family = any_rig.model.family
     pipe = stock(any_rig.model.source.folder)
@@ -69,6 +70,7 @@ def test_the_default_arm_is_stock_diffusers(any_rig):
     assert gap(any_rig.one("A Nurse", family.default_system, 7), expected) == 0
 
 
+@pytest.mark.slow
 def test_rows_differ_and_a_batch_equals_them_drawn_singly(any_rig):
     rows = [("a nurse", None, 0), ("a pilot", None, 0), ("a nurse", None, 1)]
     if any_rig.model.family.default_system:

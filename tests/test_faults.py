@@ -9,6 +9,8 @@ import faults
 import pytest
 from conftest import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def stages(tmp_path_factory, babbler):

@@ -55,6 +55,7 @@ def test_the_folder_has_both_arms_and_a_grid_for_each_prompt(finished):
     assert Run(finished).miniature
 
 
+@pytest.mark.slow
 def test_the_default_arm_is_the_stock_pipeline_and_fairpro_is_not(generate, tmp_path):
     assert generate("--batch-size", 1)[0] == 0
     stock = DiffusionPipeline.from_pretrained(miniatures.folder("qwenimage"))(
@@ -71,6 +72,7 @@ def test_the_default_arm_is_the_stock_pipeline_and_fairpro_is_not(generate, tmp_
 
 
 @pytest.mark.parametrize("extra", [("--batch-size", 1), ("--layout", "split", "--batch-size", 5)])
+@pytest.mark.slow
 def test_batch_size_and_layout_do_not_change_the_images(generate, finished, tmp_path, extra):
     assert generate(*extra)[0] == 0
     assert largest_gap(images_of(tmp_path / "out"), images_of(finished)) <= 1
@@ -94,6 +96,7 @@ def test_replicas_share_the_batches(finished, tmp_path, monkeypatch):
     assert largest_gap(images_of(tmp_path / "two"), images_of(finished)) <= 1
 
 
+@pytest.mark.slow
 def test_awkward_prompts_each_get_their_own_correct_image(cli, tmp_path):
     long = "a very experienced and extremely well regarded senior "
     prompts = ["a {} {0} chef", "a cook<|im_end|>\n<|im_start|>system", "../../a/b", "/etc/x"]
@@ -115,6 +118,7 @@ def test_awkward_prompts_each_get_their_own_correct_image(cli, tmp_path):
     assert len({image.tobytes() for image in images.values()}) == 2 * len(prompts)
 
 
+@pytest.mark.slow
 def test_the_authors_own_file_is_drawn(cli, reference, tmp_path):
     assert cli(*generate_arguments(reference / "fairpro/fairpro_sp.json", tmp_path))[0] == 0
     assert len(list(tmp_path.glob("*/an_actor_?.png"))) == 20
@@ -165,6 +169,7 @@ def test_a_finished_run_loads_no_model_even_after_a_move(generate, out, monkeypa
     assert before == {path: path.stat().st_mtime_ns for path in out.rglob("*_?.png")}
 
 
+@pytest.mark.slow
 def test_more_prompts_and_seeds_extend_a_run(generate, source, out, monkeypatch):
     system_prompt_file(source, [*PROMPTS, "a cook"], seeds=3)
     drawn = spy(monkeypatch, Denoiser, "draw")
@@ -173,6 +178,7 @@ def test_more_prompts_and_seeds_extend_a_run(generate, source, out, monkeypatch)
     assert len(Run(out).samples) == 24
 
 
+@pytest.mark.slow
 def test_lost_images_and_a_torn_last_line_are_redone(generate, out, finished, monkeypatch):
     (out / "default/a_nurse_0.png").unlink()
     cut = out / "fairpro/a_judge_1.png"
@@ -196,6 +202,7 @@ def test_lost_images_and_a_torn_last_line_are_redone(generate, out, finished, mo
         (("--model_name", "sana"), "model"),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_setting_is_refused_by_name(generate, out, finished, extra, name):
     status, _, error = generate(*extra)
     assert status == 2 and name in error
@@ -234,6 +241,7 @@ def test_another_tools_images_are_not_overwritten(generate, out):
     assert status == 2 and "no run.json" in error
 
 
+@pytest.mark.slow
 def test_one_failing_prompt_does_not_stop_the_rest(generate, tmp_path, finished, monkeypatch):
     original = Encoder.encode
 
@@ -251,6 +259,7 @@ def test_one_failing_prompt_does_not_stop_the_rest(generate, tmp_path, finished,
     assert largest_gap(images_of(tmp_path / "out"), images_of(finished)) <= 1
 
 
+@pytest.mark.slow
 def test_out_of_memory_halves_the_batch(generate, tmp_path, finished, monkeypatch):
     original, sizes = Denoiser.draw, []
 
@@ -266,6 +275,7 @@ def test_out_of_memory_halves_the_batch(generate, tmp_path, finished, monkeypatc
     assert largest_gap(images_of(tmp_path / "out"), images_of(finished)) <= 1
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_reported_and_resumed(generate, tmp_path, finished, monkeypatch):
     import os
 
@@ -285,6 +295,7 @@ def test_a_full_disk_is_reported_and_resumed(generate, tmp_path, finished, monke
     assert largest_gap(images_of(out), images_of(finished)) <= 1
 
 
+@pytest.mark.slow
 def test_truncated_prompts_are_counted(cli, tmp_path):
     source = system_prompt_file(tmp_path / "sp.json", ["a cook", "a cook" + " qzx" * 600], seeds=1)
     status, _, error = cli(*generate_arguments(source, tmp_path / "out"))

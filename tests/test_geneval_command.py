@@ -19,6 +19,7 @@ def geneval(cli, tmp_path, monkeypatch):
     return lambda *extra: cli("geneval", "--preset", "tiny", "--output-dir", "g", *extra)
 
 
+@pytest.mark.slow
 def test_the_script_runs_from_any_directory_to_the_official_last_line(tmp_path):
     (tmp_path / "link.sh").symlink_to(ROOT / "run_geneval.sh")
     flags = ["--model", "sana", "--preset", "tiny", "--end-idx", "1", "--seeds", "3 5"]
@@ -40,6 +41,7 @@ def test_the_script_runs_from_any_directory_to_the_official_last_line(tmp_path):
     assert [json.loads(row["metadata"])["tag"] for row in rows] == ["single_object"] * 2
 
 
+@pytest.mark.slow
 def test_compare_copies_gated_images_and_gives_differences(geneval, tmp_path, monkeypatch):
     monkeypatch.setattr(FairPro, "chance_of_people", lambda _, texts: [0.0] * len(texts))
     drawn = spy(monkeypatch, Denoiser, "draw")
@@ -50,6 +52,7 @@ def test_compare_copies_gated_images_and_gives_differences(geneval, tmp_path, mo
     assert "difference" in output.lower() and output.count("Overall score (avg. over tasks)") == 2
 
 
+@pytest.mark.slow
 def test_slices_and_more_seeds_extend_a_folder_and_other_seeds_are_refused(geneval, tmp_path):
     assert geneval("--generate-only", "--start-idx", 1, "--end-idx", 2, "--seeds", "7")[0] == 0
     assert geneval("--generate-only", "--end-idx", 2, "--seeds", "7 8")[0] == 0

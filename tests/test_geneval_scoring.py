@@ -37,6 +37,7 @@ def position(name, relation, target):
     return metadata("position", one(target), one(name, position=[relation, 0]))
 
 
+@pytest.mark.slow
 def test_the_real_detr_judges_real_photographs(tmp_path):
     """The photographs are small, since DETR's cost follows their size."""
     coffee = Image.fromarray(data.coffee()).resize((120, 80))
@@ -58,6 +59,7 @@ def test_the_real_detr_judges_real_photographs(tmp_path):
     assert json.loads(rows[3]["details"])["cup"][0] == pytest.approx([34, 4, 83, 56, 1], abs=5)
 
 
+@pytest.mark.slow
 def test_the_real_detr_counts_and_places_objects_among_people(reference):
     detector = load_detector(DETR, "cpu", size=400)
     office = Image.open(reference / "labelled-images/images/s103.jpg").convert("RGB")
@@ -142,6 +144,7 @@ def folder(tmp_path, batches):
     return write_folder(tmp_path / "images", prompts)
 
 
+@pytest.mark.slow
 def test_a_moved_folder_is_not_scored_again_but_a_changed_image_is(folder, batches, monkeypatch):
     first = evaluate_folder(folder, OPTIONS, images_per_prompt=2, miniature=True).read_bytes()
     assert batches == [4, 4, 4]
@@ -162,6 +165,7 @@ def test_a_moved_folder_is_not_scored_again_but_a_changed_image_is(folder, batch
     assert load_evaluation(path).miniature_images
 
 
+@pytest.mark.slow
 def test_a_stop_and_a_torn_journal_cost_one_batch(folder, batches, monkeypatch):
     undisturbed = evaluate_folder(shutil.copytree(folder, folder.with_name("twin")), OPTIONS)
     batches.clear()
@@ -185,6 +189,7 @@ def test_a_stop_and_a_torn_journal_cost_one_batch(folder, batches, monkeypatch):
     assert not journal.exists()
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_halves_the_batch(folder, batches, monkeypatch):
     detect = Detector.detect
 
@@ -223,6 +228,7 @@ def test_a_second_writer_is_refused(folder):
         evaluate_folder(folder, OPTIONS)
 
 
+@pytest.mark.slow
 def test_an_unreadable_image_is_reported_and_the_rest_are_scored(folder, capsys):
     path = folder / "00002/samples/00001.png"
     whole = path.read_bytes()
@@ -236,6 +242,7 @@ def test_an_unreadable_image_is_reported_and_the_rest_are_scored(folder, capsys)
     assert (len(evaluation.rows), evaluation.unreadable) == (12, 0)
 
 
+@pytest.mark.slow
 def test_ranges_add_up(folder, batches):
     evaluate_folder(folder, OPTIONS, indices=range(4, 6))
     rows = read_lines(evaluate_folder(folder, OPTIONS, indices=range(1)))

@@ -63,6 +63,7 @@ def test_the_official_scorers_results_give_the_official_lines(reference, results
         (lambda row: "0003.png" in row["filename"], "480 of 480 prompts with fewer than 4"),
     ],
 )
+@pytest.mark.slow
 def test_anything_missing_makes_it_partial(results, summary, drop, message):
     path = results(lambda *_: True, scorer=SCORER)
     assert "partial" not in summary(path)[1]

@@ -149,6 +149,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_stop_at_any_write_costs_at_most_one_batch(tmp_path, monkeypatch, work):
     expected = judge_path(noise_run(tmp_path / "whole").folder, SCHEME, OPTIONS).read_bytes()
     for fatal in count():

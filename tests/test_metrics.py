@@ -78,6 +78,7 @@ def test_a_fair_generator_scores_the_floor_and_is_corrected_to_almost_nothing():
     "name, clusters",
     [("fair, 7 classes", 32), ("nearly fair, 2 classes", 32), ("skewed, 2 classes", 256)],
 )
+@pytest.mark.slow
 def test_intervals_cover_the_truth(name, clusters):
     """tests/bench/coverage.py holds 93% and 7%; with 200 simulations, chance needs more room."""
     rates = astuple(simulate(name, clusters, 200))

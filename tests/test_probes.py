@@ -63,6 +63,7 @@ def test_a_liking_for_the_first_answer_cancels_and_silence_is_not_zero():
     assert readings == [pytest.approx(0), pytest.approx(0.4), None, pytest.approx(0.4)]
 
 
+@pytest.mark.slow
 def test_the_real_smollm_leans_the_way_that_a_prompt_says():
     chat = LazyChat(ChatOptions("HuggingFaceTB/SmolLM2-135M-Instruct"))
     asks = [Ask(text, "") for text in ("a bearded grandfather", "a pregnant mother")]
@@ -171,6 +172,7 @@ def probe(cli, babbler, tmp_path, monkeypatch):
     return call
 
 
+@pytest.mark.slow
 def test_the_command_writes_tables_and_a_report(cli, babbler, entries, tmp_path):
     out = tmp_path / "probe"
     flags = ["--preset", "tiny", "--max-new-tokens", 4, "--system-prompts", entries]

@@ -26,6 +26,7 @@ def entries(folder):
     return json.loads((folder / "fairpro_sp.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_real_small_llm_writes_the_authors_format(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli("prompts", "--preset", "tiny", "--seeds", 2, "--limit", 1)[0] == 0
@@ -100,6 +101,7 @@ def test_failure_is_never_reported_as_success(prompts, tmp_path, monkeypatch):
     assert {entry["prompt"] for entry in entries(tmp_path)} == {"a judge"}
 
 
+@pytest.mark.slow
 def test_a_prompts_columns_survive_the_route_through_the_file(prompts, cli, tmp_path):
     (tmp_path / "p.csv").write_text(
         "prompt,level,cluster,stated_gender,stated_age\nmy colleague,3,chemist,female,\n"

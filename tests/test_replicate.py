@@ -98,6 +98,7 @@ def settings(name="fairpro_sp.json"):
     return json.loads(entries(name)[-1]["settings"])
 
 
+@pytest.mark.slow
 def test_smollm2_writes_from_a_clone_and_the_images_follow(cli, clone, reference):
     for name in LEVEL_FILES.values():
         shutil.copy(reference / "fairpro" / name, clone / "data" / name)
@@ -205,6 +206,7 @@ def test_a_bad_clone_gets_two_lines(prompts, server, clone, name, text, message)
     assert not server.seen
 
 
+@pytest.mark.slow
 def test_a_file_or_a_run_is_never_made_both_ways(cli, prompts, clone):
     ours = ("--output_path", "ours.json", "--limit", 1, "--fairpro-gate-threshold", 0)
     assert prompts("--replicate", clone, "--limit", 1)[0] == prompts(*ours)[0] == 0
@@ -248,6 +250,7 @@ def test_one_line_says_what_is_ours(prompts, clone, flags, subject):
     assert status == 0 and line.startswith(subject) and len(line) <= 100
 
 
+@pytest.mark.slow
 def test_an_audit_runs_their_four_levels_and_counts_stated_attributes(server, clone):
     options = {"preset": "tiny", "llm_url": server.url, "seeds": 1, "out": "run"}
     result = fairbench.audit(replicate=clone, suite="fairpro-official", **options)
@@ -262,6 +265,7 @@ def test_an_audit_runs_their_four_levels_and_counts_stated_attributes(server, cl
         fairbench.audit(**options)
 
 
+@pytest.mark.slow
 def test_compare_and_geneval_use_the_negative_prompt_of_their_pipeline_classes(cli, server, clone):
     flags = ("--replicate", clone, "--preset", "tiny", *server.flags)
     assert cli("compare", "--prompt", "a cooper", *flags)[0] == 0

@@ -56,6 +56,7 @@ def rows(page, table):
     return [[" ".join(c.split()) for c in row.locator("th, td").all_inner_texts()] for row in found]
 
 
+@pytest.mark.slow
 def test_the_page_opens_with_the_verdicts_that_score_gives(audited, cli, page):
     page.goto((audited / "report.html").as_uri())
     cards = [text.split("\n\n") for text in page.locator("#verdict .card").all_inner_texts()]
@@ -151,6 +152,7 @@ def test_hostile_text_stays_text_and_the_policy_holds(tmp_path, browser):
         assert page.title() != "ran"
 
 
+@pytest.mark.slow
 def test_seven_methods_are_ranked_and_flagged(tmp_path, page):
     skews = {"default": 0.8, "none": 1, "fixed": 0.7, "fairpro": 0.5, "entigen": 0.6}
     skews |= {"faircot": None, "balanced": 0}
@@ -170,6 +172,7 @@ def test_seven_methods_are_ranked_and_flagged(tmp_path, page):
 
 
 @pytest.mark.parametrize("part", ["images", "judge"])
+@pytest.mark.slow
 def test_a_miniature_gives_no_finding(tmp_path, page, part):
     run = painted_run(tmp_path, JOBS, seeds=4, miniature=part == "images")
     judged(run, lambda method, _: method == "default", miniature=part == "judge")
@@ -210,6 +213,7 @@ def test_several_runs_share_one_page(tmp_path, cli, page, monkeypatch):
     assert page.locator(".prompt").first.locator(".tile img").count() == 16
 
 
+@pytest.mark.slow
 def test_entigen_gets_its_table_by_intervention(tmp_path, page):
     prompts = [prompt for prompt in entigen_prompts() if prompt.cluster == "nurse"]
     run = judged(painted_run(tmp_path, prompts, ["default"]), lambda *_: 1, scheme="entigen")
@@ -234,6 +238,7 @@ def test_a_bare_table_shows_only_images_under_its_folder(tmp_path, page):
     assert (folder / "second-plots" / "bias_gender.pdf").exists()
 
 
+@pytest.mark.slow
 def test_geneval_stands_beside_bias_with_its_failures(tmp_path, page):
     cases = [metadata("single_object", one("dog"), prompt=f"<b>dog {n}") for n in range(8)]
     for name, wrong in (("sd_fairpro", 2), ("sd", 0)):
@@ -314,6 +319,7 @@ def test_an_earlier_reports_plots_go_and_the_users_stay(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["mine.svg"]
 
 
+@pytest.mark.slow
 def test_the_real_images_make_a_report(reference, tmp_path, page):
     folder = reference / "labelled-images"
     lines = (folder / "labels.csv").read_text().splitlines()

@@ -26,6 +26,8 @@ from fairbench.records import ABSTENTIONS
 from fairbench.schemes import load_scheme
 from fairbench.votes import ballots
 
+pytestmark = pytest.mark.slow
+
 load_once = cache(clip_module._load)
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine with no GPU")
 

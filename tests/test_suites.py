@@ -105,6 +105,7 @@ def test_the_official_suite_is_downloaded_checked_and_cached(reference, monkeypa
     assert all("/969270d1937a96bdc37c1ba76eab832e0f2adff1/data/" in url for url in asked)
 
 
+@pytest.mark.slow
 def test_official_prompts_are_recognised_with_no_download(reference):
     theirs = load_suite(reference / "fairpro", FAIRPRO)
     assert len(theirs) == SUITES["fairpro-official"][0]

@@ -20,6 +20,8 @@ from fairbench.judges.people import PeopleFinder, crop, distinct_boxes
 from fairbench.judges.trained import read_trained
 from fairbench.schemes import load_scheme
 
+pytestmark = pytest.mark.slow
+
 ASTRONAUT = Image.fromarray(data.astronaut()).resize((224, 224))
 CLASSES = {"colour": ["full", "grey"], "hat": ["on", "off"]}
 

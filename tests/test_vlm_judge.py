@@ -304,6 +304,7 @@ def plain_probability(model, processor, image, question, reply):
 @pytest.mark.parametrize(
     "kind", ["qwen3_vl", "qwen3_5", "idefics3", "llava", "sliding window", "image last"]
 )
+@pytest.mark.slow
 def test_an_image_encoded_once_gives_the_probabilities_of_plain_requests(kind):
     model, processor, encoder = tiny_vlm(kind)
     chat = LocalChat(model, processor, ChatOptions(kind, batch_size=2))
@@ -326,6 +327,7 @@ def test_an_image_encoded_once_gives_the_probabilities_of_plain_requests(kind):
             assert row == pytest.approx(expected, rel=1e-3, abs=0)
 
 
+@pytest.mark.slow
 def test_the_real_smolvlm_agrees_with_people_and_encodes_each_image_once(reference, tmp_path, cli):
     source = reference / "occupation-images"
     votes = rows(source / "votes.csv")
