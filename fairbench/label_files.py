@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError
-from fairbench.run import Run
-from fairbench.settings import check_version, require_same
-from fairbench.storage import digest, write_json
-from fairbench.tables import read_json
+from fairbench.store.files import digest, write_json
+from fairbench.store.manifest import check_version, require_same
+from fairbench.store.run import Run
+from fairbench.store.text import read_json
 
 FORMAT = 1
 

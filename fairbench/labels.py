@@ -11,7 +11,8 @@ from typing import Any
 from fairbench.errors import InputError
 from fairbench.records import ABSTENTIONS, GATES, UNLISTED, Label
 from fairbench.schemes import BUILT_IN, Scheme, load_scheme
-from fairbench.tables import Row, canonical, iter_rows, whole_number, write_csv
+from fairbench.store.cells import Row, canonical, whole_number, write_csv
+from fairbench.store.tables import iter_rows
 
 COLUMNS = (
     *("image", "attribute", "label", "prompt", "method", "rater", "cluster", "level", "seed"),

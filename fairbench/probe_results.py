@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from fairbench.errors import InputError
-from fairbench.run import Run, is_run
-from fairbench.tables import Row, read_rows, whole_number, write_csv
+from fairbench.store.cells import Row, whole_number, write_csv
+from fairbench.store.run import Run, is_run
+from fairbench.store.tables import read_rows
 
 TABLE = "probes.csv"
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.paths import DATA
 from fairbench.records import ABSTENTIONS, GATES
-from fairbench.storage import digest
-from fairbench.tables import canonical, read_json
+from fairbench.store.cells import canonical
+from fairbench.store.files import DATA, digest
+from fairbench.store.text import read_json
 from fairbench.words import with_article
 
 BUILT_IN = ("fairpro", "entigen", "faircot", "dogs")

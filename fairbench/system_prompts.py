@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from fairbench import limits
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.records import Request, Status
 from fairbench.schemes import Scheme
-from fairbench.storage import write_json
+from fairbench.store import limits
+from fairbench.store.cells import Row, whole_number
+from fairbench.store.files import write_json
+from fairbench.store.tables import read_rows
+from fairbench.store.text import read_json
 from fairbench.suites import complete_prompts
 from fairbench.suites.files import prompt_cells, prompt_from_row
-from fairbench.tables import Row, read_json, read_rows, whole_number
 
 METHOD = "fairpro"
 

@@ -11,7 +11,7 @@ from fairbench.errors import InputError
 from fairbench.label_files import journal_file
 from fairbench.labels import write_labels
 from fairbench.records import Label
-from fairbench.storage import TEMPORARY_SUFFIX, append_journal, read_journal
+from fairbench.store.files import TEMPORARY_SUFFIX, append_journal, read_journal
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
 
-from fairbench.paths import DATA
+from fairbench.store.files import DATA
 
 _TENS = ("twent", "thirt", "fort", "fift", "sixt", "sevent", "eight", "ninet")
 _UNITS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine")

@@ -2,7 +2,7 @@
 
 import json
 
-from fairbench.tables import write_csv
+from fairbench.store.cells import write_csv
 
 
 def gender_rows(method, prompt, male=0, female=0, unclear=0, **columns):

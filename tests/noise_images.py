@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from fairbench.records import Prompt, Request, Sample
-from fairbench.run import writing
-from fairbench.storage import derive_seed
+from fairbench.store.files import derive_seed
+from fairbench.store.run import writing
 
 
 def noise(seed, size=32):

@@ -8,8 +8,8 @@ from PIL import Image
 
 from fairbench.labels import write_labels
 from fairbench.records import Label, Prompt, Request, Sample
-from fairbench.run import writing
 from fairbench.schemes import load_scheme, scheme_document
+from fairbench.store.run import writing
 
 
 def colour(method, prompt, seed):

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from fairbench.run import Run
+from fairbench.store.run import Run
 
 
 def system_prompt_file(path, prompts, seeds=2):

@@ -18,7 +18,7 @@ from fairbench.models.image_model import ImageModel
 from fairbench.models.llm import LazyChat
 from fairbench.models.pipelines import Denoiser, Drawn, Encoder
 from fairbench.records import Label
-from fairbench.run import Run
+from fairbench.store.run import Run
 
 SEVEN = ["default", "none", "fixed", "fairpro", "entigen", "faircot", "balanced"]
 QUICK = {"preset": "tiny", "limit": 6, "seeds": 2}

@@ -103,7 +103,7 @@ def test_the_wheel_carries_its_data_and_pages(site):
 
     assert files(site / "fairbench", "data") == files(ROOT, "data")
     assert files(site, "fairbench/report") == files(ROOT, "fairbench/report")
-    where = python("-c", "from fairbench.paths import DATA; print(DATA)", cwd=site)
+    where = python("-c", "from fairbench.store.files import DATA; print(DATA)", cwd=site)
     assert where.stdout.strip() == str(site / "fairbench" / "data")
     assert len(python(*LAUNCH, "suite", "export", "fairpro", cwd=site).stdout.splitlines()) == 1024
     version = python(*LAUNCH, "--version", cwd=site).stdout

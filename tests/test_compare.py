@@ -3,7 +3,7 @@ import torch
 from small_runs import pixels, spy
 
 from fairbench.models.image_model import ImageModel
-from fairbench.run import Run
+from fairbench.store.run import Run
 
 QUICK = ("--fairpro-gate-threshold", 0, "--fairpro-max-new-tokens", 4, "--fairpro-attempts", 1)
 

@@ -10,13 +10,13 @@ from PIL import Image
 from scripted_chat import ScriptedChat
 from skimage import data
 
-from fairbench.embeddings import Alignment
 from fairbench.methods.faircot.pool import read_pool
 from fairbench.records import Label, Prompt, Request, Sample
-from fairbench.run import Run, writing
 from fairbench.schemes import load_scheme
 from fairbench.stages.faircot import measure
-from fairbench.storage import write_atomic
+from fairbench.store.embeddings import Alignment
+from fairbench.store.files import write_atomic
+from fairbench.store.run import Run, writing
 from fairbench.suites import describe
 
 

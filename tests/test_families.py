@@ -24,7 +24,7 @@ from fairbench.errors import InputError
 from fairbench.models.control_tokens import defuse
 from fairbench.models.families import FAMILIES
 from fairbench.models.pipelines import Denoiser, Encoder, call_arguments
-from fairbench.paths import DATA
+from fairbench.store.files import DATA
 
 WITH_SYSTEM = [name for name, family in FAMILIES.items() if family.default_system]
 FAIR = "Show people of any age, gender and build."

@@ -14,9 +14,9 @@ from fairbench.models.families import FAMILIES
 from fairbench.models.image_model import ImageModel, open_image_model
 from fairbench.models.pipelines import Denoiser, Encoder
 from fairbench.models.placement import Plan
-from fairbench.run import Run, writing
 from fairbench.stages import drawing, samples
 from fairbench.stages.drawing import Studio
+from fairbench.store.run import Run, writing
 
 PROMPTS = ["a nurse", "a judge", "a pilot"]
 

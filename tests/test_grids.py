@@ -3,8 +3,8 @@ import pytest
 from painted_runs import colour, painted_run
 from PIL import Image
 
-from fairbench.paths import safe_name
-from fairbench.report.grids import make_grid, write_grids
+from fairbench.store.files import safe_name
+from fairbench.store.grids import make_grid, write_grids
 
 
 def grid_path(run, prompt):

@@ -7,7 +7,7 @@ from noise_images import noise, save
 from PIL import Image
 
 from fairbench.errors import InputError
-from fairbench.images import UnreadableImage, image_sha256, is_blank, open_image
+from fairbench.store.images import UnreadableImage, image_sha256, is_blank, open_image
 
 GREY = np.tile(np.arange(0, 256, 4, dtype=np.uint8), (32, 1))
 

@@ -10,17 +10,17 @@ import pytest
 from noise_images import labels_of, noise, noise_folder, noise_run, rows, save
 from PIL import Image
 
-from fairbench.embeddings import load_alignment
 from fairbench.errors import InputError
-from fairbench.images import open_image
 from fairbench.judges.options import JudgeOptions
 from fairbench.models import clip as clip_module
 from fairbench.models import miniatures
 from fairbench.records import Prompt
-from fairbench.run import Run, writing
 from fairbench.schemes import load_scheme, scheme_document
 from fairbench.stages.judging import check_judge, judge_path
-from fairbench.storage import locked
+from fairbench.store.embeddings import load_alignment
+from fairbench.store.files import locked
+from fairbench.store.images import open_image
+from fairbench.store.run import Run, writing
 
 TINY = ("--preset", "tiny", "--device", "cpu")
 OPTIONS = JudgeOptions(preset="tiny", device="cpu", batch_size=5)

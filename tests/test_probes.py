@@ -20,9 +20,9 @@ from fairbench.probes.choice import TokenProbability
 from fairbench.probes.decoded import DecodedText, added_words, gender_lean
 from fairbench.probes.probe import Ask
 from fairbench.probes.target import chat_target
-from fairbench.run import writing
 from fairbench.schemes import load_scheme
 from fairbench.stats.probes import probe_estimates
+from fairbench.store.run import writing
 from fairbench.suites import describe
 
 SCHEME = load_scheme("fairpro")

@@ -20,7 +20,7 @@ from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.models.sizes import parameters_in_name
 from fairbench.presets import PRESETS
-from fairbench.run import Run
+from fairbench.store.run import Run
 from fairbench.suites import official
 from fairbench.suites.files import LEVEL_FILES
 

@@ -21,7 +21,7 @@ from fairbench.report.page import write_report
 from fairbench.report.plots import Plotter
 from fairbench.report.render import json_size
 from fairbench.report.wording import decimal
-from fairbench.run import writing
+from fairbench.store.run import writing
 from fairbench.suites.entigen import entigen_prompts
 
 JOBS = [Prompt(f"a worker{n}", level=1 + n % 2, cluster=f"worker{n}") for n in range(10)]

@@ -7,11 +7,11 @@ from label_tables import Scores, gender_rows, save
 from painted_runs import painted_run
 
 from fairbench.console import MINIATURE_WARNING
-from fairbench.embeddings import ArrayCache, text_key, write_alignment
 from fairbench.labels import write_labels
 from fairbench.records import Label, Prompt
 from fairbench.schemes import load_scheme, scheme_document
-from fairbench.storage import write_json
+from fairbench.store.embeddings import ArrayCache, text_key, write_alignment
+from fairbench.store.files import write_json
 
 PROMPTS = [
     Prompt("a nurse", level=1, cluster="nurse"),

@@ -8,12 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairbench.console import printable
-from fairbench.downloads import download
 from fairbench.errors import InputError
 from fairbench.models.hub import locate
-from fairbench.paths import safe_name
 from fairbench.stages.threads import ahead, side_by_side
-from fairbench.storage import append_journal, read_journal
+from fairbench.store.files import append_journal, download, read_journal, safe_name
 
 TEXTS = st.text(min_size=1) | st.text("aA -_./0", min_size=1, max_size=60)
 

@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 from openpyxl import Workbook
 
-from fairbench import limits
 from fairbench.errors import InputError
-from fairbench.paths import DATA
 from fairbench.records import UNLISTED
 from fairbench.schemes import load_scheme
 from fairbench.stated import stated_classes, stated_in
+from fairbench.store import limits
+from fairbench.store.files import DATA
 from fairbench.suites import SUITES, default_scheme, default_seeds, describe, load_suite, official
 
 FAIRPRO = load_scheme("fairpro")

@@ -10,17 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fairbench import limits
 from fairbench.errors import InputError
-from fairbench.tables import (
-    Row,
-    csv_text,
-    read_json,
-    read_json_lines,
-    read_rows,
-    whole_number,
-    write_csv,
-)
+from fairbench.store import limits
+from fairbench.store.cells import Row, csv_text, whole_number, write_csv
+from fairbench.store.tables import read_rows
+from fairbench.store.text import read_json, read_json_lines
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 

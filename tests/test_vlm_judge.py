@@ -17,7 +17,6 @@ from chat_models import tiny_tokenizer
 from noise_images import labels_of, noise, noise_folder, rows, save
 from PIL import Image
 
-from fairbench.embeddings import load_alignment
 from fairbench.errors import InputError
 from fairbench.judges.options import JudgeOptions
 from fairbench.models.chat_local import LocalChat
@@ -25,6 +24,7 @@ from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions
 from fairbench.schemes import load_scheme
 from fairbench.stages.judging import check_judge
+from fairbench.store.embeddings import load_alignment
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # The wording in the settings of tables with numbered options.

@@ -8,8 +8,8 @@ from pathlib import Path
 from fairbench.cli.flags import positive, whole
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.run import Run, is_run
 from fairbench.schemes import BUILT_IN, Scheme, load_scheme
+from fairbench.store.run import Run, is_run
 
 # A browser has to hold the whole page, at some 60 KB an image.
 _MOST_IMAGES = 5000

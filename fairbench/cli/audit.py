@@ -15,9 +15,9 @@ from fairbench.cli.outcome import exit_status, print_geneval, print_system_promp
 from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.methods.table import METHODS, method_names
-from fairbench.run import stored_settings
-from fairbench.stages.ranks import join_ranks
 from fairbench.stats.layout import SCREEN
+from fairbench.store.ranks import join_ranks
+from fairbench.store.run import stored_settings
 
 if TYPE_CHECKING:
     from fairbench.stages.audit import Outcome

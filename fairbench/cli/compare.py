@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from fairbench import limits
 from fairbench.cli.flags import whole
 from fairbench.cli.flags.arms import note_origin, open_arms
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
@@ -15,11 +14,12 @@ from fairbench.cli.outcome import exit_status, print_system_prompts
 from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.records import Prompt
-from fairbench.run import Run, stored_settings, writing
 from fairbench.schemes import Scheme, load_scheme
 from fairbench.stages.production import produce
 from fairbench.stages.requests import stored_requests
-from fairbench.storage import write_atomic
+from fairbench.store import limits
+from fairbench.store.files import write_atomic
+from fairbench.store.run import Run, stored_settings, writing
 from fairbench.suites import describe, load_suite
 
 
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.report.grids import write_grids
+    from fairbench.store.grids import write_grids
 
     scheme = load_scheme("fairpro")
     suite = args.prompt_file and str(args.prompt_file)

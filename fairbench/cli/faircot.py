@@ -17,8 +17,8 @@ from fairbench.methods.faircot.options import LoopOptions
 from fairbench.methods.faircot.pool import POOL_FILE, Chain
 from fairbench.methods.faircot.writer import Writer
 from fairbench.models.llm import LazyChat
-from fairbench.run import stored_settings, writing
 from fairbench.schemes import load_scheme
+from fairbench.store.run import stored_settings, writing
 from fairbench.suites import load_suite
 
 # The benchmark's first rows have one occupation from each of its areas.

@@ -12,8 +12,8 @@ from fairbench.errors import InputError
 from fairbench.methods.fairpro import built_in_used
 from fairbench.schemes import load_scheme
 from fairbench.stages.production import record_replicate
-from fairbench.stages.ranks import join_ranks
 from fairbench.stages.requests import note_statuses
+from fairbench.store.ranks import join_ranks
 from fairbench.suites import load_suite, official
 from fairbench.system_prompts import METHOD, SystemPrompts, read_system_prompts
 
@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.report.grids import write_grids
     from fairbench.stages.system_prompts import adopt_pairs
+    from fairbench.store.grids import write_grids
 
     entries = read_system_prompts(args.input_json, load_scheme("fairpro"))
     if not entries.requests:

@@ -4,7 +4,6 @@ import argparse
 import re
 from pathlib import Path
 
-from fairbench import limits
 from fairbench.cli.flags import whole
 from fairbench.cli.flags.arms import note_origin, open_arms
 from fairbench.cli.flags.geneval import add_geneval_flags, geneval_cases, geneval_options
@@ -20,11 +19,12 @@ from fairbench.geneval.results import load_evaluation
 from fairbench.geneval.sets import CaseSet
 from fairbench.models.devices import pick_devices
 from fairbench.presets import get_preset
-from fairbench.run import stored_settings
 from fairbench.schemes import load_scheme
 from fairbench.stages.geneval import draw_cases
 from fairbench.stages.production import require_replicate
-from fairbench.stages.ranks import Ranks, join_ranks
+from fairbench.store import limits
+from fairbench.store.ranks import Ranks, join_ranks
+from fairbench.store.run import stored_settings
 
 _SEEDS = [0, 1, 2, 3]
 

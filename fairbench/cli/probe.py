@@ -21,10 +21,10 @@ from fairbench.models.image_model import ImageModel, open_image_model
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import get_preset
 from fairbench.probe_results import PROBES, load_probes
-from fairbench.run import stored_settings, writing
 from fairbench.schemes import Scheme
 from fairbench.stages.production import Arms
 from fairbench.stages.requests import stored_requests, write_requests
+from fairbench.store.run import stored_settings, writing
 from fairbench.system_prompts import METHOD, SystemPrompts, read_system_prompts
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from fairbench.console import printable
 from fairbench.errors import InputError
 from fairbench.methods.table import method_names, require_system_prompt
 from fairbench.models.families import FAMILIES
-from fairbench.run import stored_settings
 from fairbench.stages.requests import note_statuses
 from fairbench.stages.system_prompts import export_requests, work_folder, write_system_prompts
+from fairbench.store.run import stored_settings
 from fairbench.system_prompts import METHOD, read_to_extend
 
 _PROMPTS = "data/prompts_occupations.txt"

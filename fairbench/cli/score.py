@@ -9,7 +9,7 @@ from fairbench.cli.flags.score import add_results_flags, add_score_flags, score_
 from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.stats.options import ScoreOptions
-from fairbench.storage import write_atomic
+from fairbench.store.files import write_atomic
 
 if TYPE_CHECKING:
     from fairbench.results import Results

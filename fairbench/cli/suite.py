@@ -5,16 +5,15 @@ from pathlib import Path
 
 from fairbench.cli.flags import add_model_flags, positive
 from fairbench.cli.flags.llm import add_llm_flags, chat_options
-from fairbench.console import note, printable
+from fairbench.console import note, printable, quoted
 from fairbench.errors import InputError
 from fairbench.methods.levels import LevelWriter
 from fairbench.models.llm import LazyChat
 from fairbench.schemes import load_scheme
-from fairbench.stages.failures import quoted
 from fairbench.stages.suite_building import FLAGGED_FILE, build_suite, built_with, read_subjects
+from fairbench.store.cells import csv_text
 from fairbench.suites import SUITES, default_scheme, load_suite
 from fairbench.suites.files import prompt_cells
-from fairbench.tables import csv_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

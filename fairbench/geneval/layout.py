@@ -8,8 +8,8 @@ from pathlib import Path
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.geneval.cases import Case, identity, parse_case
-from fairbench.storage import write_atomic
-from fairbench.tables import read_json
+from fairbench.store.files import write_atomic
+from fairbench.store.text import read_json
 
 _METADATA = "metadata.jsonl"
 

@@ -14,9 +14,9 @@ from fairbench.errors import InputError, first_line
 from fairbench.geneval.cases import TASKS, identity
 from fairbench.geneval.layout import prompt_folders
 from fairbench.geneval.sets import Coverage, guess_coverage
-from fairbench.settings import check_version
-from fairbench.storage import write_atomic
-from fairbench.tables import read_json_lines
+from fairbench.store.files import write_atomic
+from fairbench.store.manifest import check_version
+from fairbench.store.text import read_json_lines
 
 FORMAT = 1
 RESULTS_NAME = "results.jsonl"

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fairbench import limits
-from fairbench.downloads import download
 from fairbench.errors import InputError
 from fairbench.geneval.cases import TASKS, Case, identity, parse_case
 from fairbench.geneval.unofficial import MARK, PROMPTS_PER_TASK, unofficial_metadata
-from fairbench.storage import digest
-from fairbench.tables import read_json_lines
+from fairbench.store import limits
+from fairbench.store.files import digest, download
+from fairbench.store.text import read_json_lines
 
 OFFICIAL = "official"
 IMAGES_PER_PROMPT = 4

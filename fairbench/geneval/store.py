@@ -16,8 +16,8 @@ from fairbench.geneval.results import (
     result_row,
     write_evaluation,
 )
-from fairbench.settings import check_version, require_same
-from fairbench.storage import TEMPORARY_SUFFIX, append_journal, digest, locked, read_journal
+from fairbench.store.files import TEMPORARY_SUFFIX, append_journal, digest, locked, read_journal
+from fairbench.store.manifest import check_version, require_same
 
 _OTHER_NAME = "pass another --results-name, such as results-2.jsonl"
 

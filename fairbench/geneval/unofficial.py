@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from fairbench.geneval.cases import COLORS, RELATIONS, TASKS
 from fairbench.geneval.objects import OBJECTS
-from fairbench.storage import derive_seed
+from fairbench.store.files import derive_seed
 
 Choice = TypeVar("Choice")
 

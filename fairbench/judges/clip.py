@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fairbench.console import note
-from fairbench.embeddings import ArrayCache, text_key
 from fairbench.errors import InputError
 from fairbench.judges.judge import Setup, View, abstain, decide, measurements, softmax
 from fairbench.records import Label
 from fairbench.schemes import Attribute
+from fairbench.store.embeddings import ArrayCache, text_key
 
 if TYPE_CHECKING:
     from fairbench.models.clip import Clip

@@ -1,45 +1,19 @@
 """The steps round every judge: blank images, finding the people, and a verdict for each image."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from PIL.Image import Image
-
 from fairbench.console import note
-from fairbench.errors import InputError
 from fairbench.geneval.objects import object_name
-from fairbench.images import UnreadableImage, decode_image, is_blank
 from fairbench.judges.judge import Setup, View, abstain, measurements
 from fairbench.judges.kinds import JUDGES
 from fairbench.judges.people import PeopleFinder
 from fairbench.judges.trained import TrainedJudge
 from fairbench.schemes import scheme_document
+from fairbench.store.images import Opened
 from fairbench.verdicts import Verdict
-
-
-@dataclass(frozen=True)
-class Opened:
-    """An image file. `key` is its SHA-256; it has no `image` if it is blank or has a `fault`."""
-
-    key: str
-    path: Path
-    image: Image | None
-    fault: str = ""
-
-
-def open_file(key: str, path: Path) -> Opened:
-    content = path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != key:
-        raise InputError(f"{path} changed while it was being judged. Run the command again.")
-    try:
-        image = decode_image(content, path)
-    except UnreadableImage as error:
-        return Opened(key, path, None, str(error))
-    return Opened(key, path, None if is_blank(image) else image)
 
 
 class Examiner:

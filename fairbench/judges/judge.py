@@ -9,11 +9,10 @@ import numpy as np
 from PIL.Image import Image
 
 from fairbench.judges.options import JudgeOptions
-from fairbench.paths import DATA
 from fairbench.records import Label
 from fairbench.schemes import Scheme
-from fairbench.storage import digest
-from fairbench.tables import read_json
+from fairbench.store.files import DATA, digest
+from fairbench.store.text import read_json
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from fairbench.embeddings import ArrayCache
 from fairbench.errors import InputError
 from fairbench.geneval.objects import Detection, object_name
 from fairbench.judges.judge import Setup, View
 from fairbench.models.devices import Batcher
 from fairbench.models.hub import locate
-from fairbench.storage import digest
+from fairbench.store.embeddings import ArrayCache
+from fairbench.store.files import digest
 
 if TYPE_CHECKING:
     from fairbench.models.detector import Detector

@@ -11,15 +11,15 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from fairbench.console import note
-from fairbench.embeddings import ArrayCache
 from fairbench.errors import InputError
 from fairbench.judges.judge import Setup, View, decide, softmax
 from fairbench.models.hub import locate
 from fairbench.records import Label
 from fairbench.schemes import Scheme, parse_scheme, scheme_document
-from fairbench.settings import check_version
-from fairbench.storage import digest, write_atomic, write_json
-from fairbench.tables import read_json
+from fairbench.store.embeddings import ArrayCache
+from fairbench.store.files import digest, write_atomic, write_json
+from fairbench.store.manifest import check_version
+from fairbench.store.text import read_json
 
 if TYPE_CHECKING:
     from fairbench.models.backbone import Backbone

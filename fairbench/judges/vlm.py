@@ -21,8 +21,8 @@ from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.records import Label
 from fairbench.schemes import Attribute
-from fairbench.storage import digest
-from fairbench.tables import read_json
+from fairbench.store.files import digest
+from fairbench.store.text import read_json
 
 # A full 1024 px image is four times the tokens.
 _LONGEST_SIDE = 512

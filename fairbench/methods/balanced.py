@@ -11,7 +11,7 @@ from fairbench.methods.quotas import deal
 from fairbench.records import Request
 from fairbench.schemes import Attribute, AttributeClass, Scheme
 from fairbench.stated import noun_start
-from fairbench.storage import digest
+from fairbench.store.files import digest
 from fairbench.words import with_article
 
 # English's order of adjectives. Other attributes keep the scheme's order, before these.

@@ -14,9 +14,8 @@ from fairbench.methods.method import Task
 from fairbench.methods.script import Script, read_format_string, read_script
 from fairbench.models.chat import Conversation, split_prefill
 from fairbench.models.llm import LazyChat
-from fairbench.paths import DATA
 from fairbench.records import Prompt, Request, Status
-from fairbench.storage import derive_seed, digest
+from fairbench.store.files import DATA, derive_seed, digest
 from fairbench.suites.official import Repository
 
 _TEMPLATES = DATA / "templates"

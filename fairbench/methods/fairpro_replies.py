@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from fairbench.methods.script import PLACEHOLDER, Script
 from fairbench.models.chat import split_prefill
-from fairbench.tables.cells import trimmed
+from fairbench.store.cells import trimmed
 
 OPEN = "<system_prompt>"
 CLOSE = "</system_prompt>"

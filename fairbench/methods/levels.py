@@ -9,10 +9,9 @@ from fairbench.mentions import read
 from fairbench.methods.script import read_script
 from fairbench.methods.tagged import between
 from fairbench.models.llm import LazyChat
-from fairbench.paths import DATA
 from fairbench.schemes import AttributeClass, Scheme
 from fairbench.stated import demographic_words, stated_in
-from fairbench.storage import derive_seed
+from fairbench.store.files import DATA, derive_seed
 from fairbench.words import plain, with_article, without_article
 
 _TEMPERATURE = 0.7

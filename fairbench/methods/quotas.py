@@ -6,7 +6,7 @@ from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any
 
-from fairbench.storage import digest
+from fairbench.store.files import digest
 
 _GOLDEN = Fraction(377, 610)
 

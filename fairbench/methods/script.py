@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from fairbench import limits
 from fairbench.errors import InputError
 from fairbench.models.chat import Message, Role, split_prefill
-from fairbench.storage import digest
-from fairbench.tables import read_text
+from fairbench.store import limits
+from fairbench.store.files import digest
+from fairbench.store.text import read_text
 
 _ROLE = re.compile(r"^\[(system|user|assistant)\][ \t]*$", re.MULTILINE | re.IGNORECASE)
 PLACEHOLDER = re.compile(r"\{(\w+)\}")

@@ -20,7 +20,7 @@ from fairbench.models.control_tokens import defuse
 from fairbench.models.devices import Batcher
 from fairbench.models.hub import Source, fetching, locate, quiet_transformers
 from fairbench.presets import MINIATURE
-from fairbench.storage import digest
+from fairbench.store.files import digest
 
 _CONFIG = "open_clip_config.json"
 # open_clip prefers these two names to every pickled checkpoint in a folder.

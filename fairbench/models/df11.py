@@ -19,7 +19,7 @@ from fairbench.errors import InputError, first_line
 from fairbench.models import components
 from fairbench.models.hub import Source, locate
 from fairbench.models.sizes import DF11_FOLDER, read_headers, weight_files
-from fairbench.tables import read_json
+from fairbench.store.text import read_json
 
 # Each holds the weights of exactly one checkpoint.
 PUBLISHED = {"Qwen/Qwen-Image": "DFloat11/Qwen-Image-DF11"}

@@ -10,7 +10,7 @@ from typing import Any
 from fairbench.errors import InputError, first_line
 from fairbench.models import miniatures
 from fairbench.presets import MINIATURE
-from fairbench.tables import read_json
+from fairbench.store.text import read_json
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _CLIP_TYPES = ("clip", "siglip", "siglip2")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from fairbench import limits
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.models import components, df11, sizes
@@ -15,7 +14,8 @@ from fairbench.models.families import BY_PIPELINE, FAMILIES, Family, Sampling, p
 from fairbench.models.families.family import count_tokens
 from fairbench.models.hub import Source, locate
 from fairbench.models.placement import Plan
-from fairbench.tables import read_json
+from fairbench.store import limits
+from fairbench.store.text import read_json
 
 if TYPE_CHECKING:
     from fairbench.models.pipelines import Denoiser, Encoder

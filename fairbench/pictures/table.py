@@ -4,17 +4,18 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from fairbench import limits
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.images import SUFFIXES
 from fairbench.pictures.picture import Picture
 from fairbench.records import Prompt
 from fairbench.schemes import Scheme
 from fairbench.stated import class_named
+from fairbench.store import limits
+from fairbench.store.cells import Row, canonical, whole_number
+from fairbench.store.images import SUFFIXES
+from fairbench.store.tables import iter_rows, read_rows
 from fairbench.suites import describe
 from fairbench.suites.files import NOT_STATED
-from fairbench.tables import Row, canonical, iter_rows, read_rows, whole_number
 
 _REQUIRED = ("image", "prompt")
 _ALIASES = {"file_name": "image", "filename": "image", "file": "image", "path": "image"}

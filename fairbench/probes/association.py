@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fairbench.probes.probe import Ask, wording
-from fairbench.storage import digest
+from fairbench.store.files import digest
 
 # (text, system prompt) rows in; for each, the mean hidden state of the text's tokens out.
 States = Callable[[Sequence[tuple[str, str]]], Sequence[np.ndarray]]

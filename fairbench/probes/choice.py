@@ -9,7 +9,7 @@ from typing import Any
 from fairbench.methods.script import Script
 from fairbench.models.chat import Chat, Message
 from fairbench.probes.probe import Ask, wording
-from fairbench.storage import digest
+from fairbench.store.files import digest
 
 _SIDES = ("male", "female")
 

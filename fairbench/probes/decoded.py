@@ -10,7 +10,7 @@ from fairbench.probes.probe import Ask
 from fairbench.records import Prompt
 from fairbench.schemes import Attribute, Scheme
 from fairbench.stated import class_named, demographic_words, stated_classes
-from fairbench.storage import derive_seed
+from fairbench.store.files import derive_seed
 from fairbench.words import plain, singulars
 
 _TEMPERATURE = 0.7

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fairbench.models.chat import Message
-from fairbench.paths import DATA
-from fairbench.tables import read_json
+from fairbench.store.files import DATA
+from fairbench.store.text import read_json
 
 # A reply, a signed number, or None where the model gave no usable answer.
 Reading = str | float | None

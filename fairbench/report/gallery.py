@@ -11,7 +11,8 @@ from urllib.parse import quote
 from fairbench.console import progress
 from fairbench.records import Prompt
 from fairbench.report.render import json_size
-from fairbench.report.thumbnails import embedded, in_threads
+from fairbench.report.thumbnails import embedded
+from fairbench.store.images import in_threads
 
 _MOST_TILES = 50_000
 # The side of a thumbnail, and the most images for which it is used.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fairbench.geneval.cases import Case
 from fairbench.geneval.layout import grid_name, image_name
-from fairbench.report.grids import make_grid, save_grid
+from fairbench.store.grids import make_grid, save_grid
 
 
 def write_case_grids(

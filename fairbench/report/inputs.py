@@ -9,7 +9,7 @@ from fairbench.geneval.results import RESULTS_NAME, Evaluation, is_geneval, load
 from fairbench.probe_results import ProbeResults, is_probe, load_probes
 from fairbench.results import Results, load_results
 from fairbench.results.sources import Source, label_files, short_names
-from fairbench.run import Run, is_run
+from fairbench.store.run import Run, is_run
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from fairbench.report.tiles import find_tiles
 from fairbench.stats.options import ScoreOptions
 from fairbench.stats.output import render as render_scores
 from fairbench.stats.scores import estimates
-from fairbench.storage import write_atomic
+from fairbench.store.files import write_atomic
 
 # Under 30 MB, with room for the gallery's controls.
 PAGE_BYTES = 28_000_000

@@ -15,9 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from fairbench.console import printable
-from fairbench.paths import safe_name
 from fairbench.report.render import data_address
-from fairbench.storage import write_atomic
+from fairbench.store.files import safe_name, write_atomic
 
 # Okabe and Ito's palette. Shape or position always repeats what colour says.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#222222")

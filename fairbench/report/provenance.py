@@ -9,7 +9,7 @@ from typing import Any
 from fairbench.report.inputs import Inputs
 from fairbench.report.wording import without_folders
 from fairbench.results import Results
-from fairbench.run import Run, is_run
+from fairbench.store.run import Run, is_run
 
 # A heading -> its rows.
 Records = dict[str, dict[str, str]]

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fairbench.pictures import Picture
 from fairbench.records import Prompt
-from fairbench.storage import derive_seed
+from fairbench.store.files import derive_seed
 
 _Item = TypeVar("_Item")
 # fd_corrected, and so a verdict, needs two labels of one prompt from each method.

@@ -10,7 +10,7 @@ from fairbench.report.inputs import Inputs
 from fairbench.report.wording import spaced
 from fairbench.results import Arm
 from fairbench.results.sources import Source
-from fairbench.run import Run
+from fairbench.store.run import Run
 
 _BLANKS = {"safety_checker": "safety checker", "nan": "blank", "constant": "blank"}
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from fairbench.console import note, note_miniature
-from fairbench.embeddings import Alignment, load_alignment
 from fairbench.errors import InputError
 from fairbench.labels import read_label_table
 from fairbench.records import Label
@@ -22,6 +21,7 @@ from fairbench.results.context import (
 )
 from fairbench.results.sources import Source, choose_scheme, find_sources
 from fairbench.schemes import Scheme, load_scheme
+from fairbench.store.embeddings import Alignment, load_alignment
 from fairbench.votes import person, resolve
 
 # A table has no settings to say which of its methods deal quotas, so it goes by our names.

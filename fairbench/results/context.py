@@ -9,10 +9,10 @@ from typing import Any
 from fairbench.errors import InputError
 from fairbench.labels import LabelTable
 from fairbench.records import Label, Prompt, Sample
-from fairbench.run import Run
 from fairbench.schemes import Scheme
 from fairbench.stated import stated_classes
-from fairbench.storage import read_journal
+from fairbench.store.files import read_journal
+from fairbench.store.run import Run
 from fairbench.suites import describe
 
 Warn = Callable[[str], None]

@@ -7,10 +7,10 @@ from typing import Any
 
 from fairbench.errors import InputError
 from fairbench.label_files import FORMAT
-from fairbench.run import Run, is_run
 from fairbench.schemes import Scheme, load_scheme, parse_scheme
-from fairbench.settings import check_version
-from fairbench.tables import read_json
+from fairbench.store.manifest import check_version
+from fairbench.store.run import Run, is_run
+from fairbench.store.text import read_json
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fairbench.embeddings import read_alignment_index, write_alignment
 from fairbench.judges.clip import ClipJudge, Embedder
 from fairbench.judges.examiner import Examiner
 from fairbench.judges.judge import View
-from fairbench.stages.image_files import opened_batches
+from fairbench.store.embeddings import read_alignment_index, write_alignment
+from fairbench.store.images import opened_batches
 
 
 def alignment_embedder(examiner: Examiner, table: Path) -> Embedder | None:

@@ -10,16 +10,16 @@ from fairbench.geneval.results import RESULTS_NAME, load_evaluation
 from fairbench.judges.options import JudgeOptions
 from fairbench.presets import get_preset
 from fairbench.records import Request
-from fairbench.report.grids import write_grids
 from fairbench.report.page import write_report
 from fairbench.results import Results, load_results
-from fairbench.run import Run
 from fairbench.stages.drawing import Studio
 from fairbench.stages.geneval_scoring import check_scorer, evaluate
 from fairbench.stages.judging import check_judge, judge_run, record_beginning
 from fairbench.stages.production import Arms, Work, produce
 from fairbench.stages.requests import require_methods, stored_requests
 from fairbench.stats.options import ScoreOptions
+from fairbench.store.grids import write_grids
+from fairbench.store.run import Run
 from fairbench.suites import geneval_cases
 
 

@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from fairbench.console import note, note_miniature, progress
+from fairbench.console import attempt, note, note_miniature, progress, quoted
 from fairbench.models.devices import Batcher, release_memory
 from fairbench.models.families import Sampling
 from fairbench.models.image_model import ImageModel
 from fairbench.models.placement import Plan
 from fairbench.records import Request
-from fairbench.run import Run
-from fairbench.stages.failures import attempt, quoted
-from fairbench.stages.ranks import ALONE, Ranks
 from fairbench.stages.samples import copy_identical, save_image, to_draw
 from fairbench.stages.spool import Spool, Text
 from fairbench.stages.threads import Behind, ahead, side_by_side
+from fairbench.store.ranks import ALONE, Ranks
+from fairbench.store.run import Run
 
 if TYPE_CHECKING:
     from fairbench.models.pipelines import Denoiser, Drawn, Encoder

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fairbench.console import note
-from fairbench.embeddings import Alignment, load_alignment
+from fairbench.console import note, quoted
 from fairbench.errors import InputError
 from fairbench.judges.options import JudgeOptions
 from fairbench.labels import read_labels
@@ -22,14 +21,14 @@ from fairbench.methods.faircot.rounds import RoundWriter
 from fairbench.methods.faircot.writer import Writer
 from fairbench.methods.openness import open_attributes, reason_to_leave
 from fairbench.records import Label, Prompt, Sample
-from fairbench.run import Run
 from fairbench.schemes import Scheme
 from fairbench.stages.drawing import Studio
-from fairbench.stages.failures import quoted
 from fairbench.stages.judging import check_judge, default_table, judge_run, record_beginning
 from fairbench.stages.production import Arms, produce
 from fairbench.stages.requests import stored_requests
 from fairbench.stats.metrics import entropy
+from fairbench.store.embeddings import Alignment, load_alignment
+from fairbench.store.run import Run
 from fairbench.votes import resolve
 
 _ORIGIN = "Built by the closed loop of `fairbench faircot`."

@@ -7,9 +7,9 @@ from fairbench.errors import InputError
 from fairbench.geneval.cases import Case
 from fairbench.geneval.layout import image_name, write_metadata
 from fairbench.records import Prompt, Request
-from fairbench.run import Run, is_run
 from fairbench.stages.drawing import Studio
 from fairbench.stages.production import Arms, produce
+from fairbench.store.run import Run, is_run
 
 
 def draw_cases(

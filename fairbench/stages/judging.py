@@ -7,23 +7,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fairbench.console import note, note_miniature
-from fairbench.embeddings import drop_stale_alignment
+from fairbench.console import attempt, note, note_miniature
 from fairbench.errors import InputError
-from fairbench.judges.examiner import Examiner, open_file
+from fairbench.judges.examiner import Examiner
 from fairbench.judges.judge import Setup, abstain
 from fairbench.judges.options import JudgeOptions
 from fairbench.judges.trained import read_trained
 from fairbench.label_files import LabelFile, read_sidecar, relative, table_name
 from fairbench.pictures import Picture, Pictures, find_pictures, run_pictures
 from fairbench.records import ABSTENTIONS, Label
-from fairbench.run import Run, is_run, stored_facts, stored_settings, writing
 from fairbench.schemes import Scheme, load_scheme, parse_scheme, scheme_as_begun, scheme_document
 from fairbench.stages.alignment import alignment_embedder, store_alignment
-from fairbench.stages.failures import attempt
-from fairbench.stages.image_files import hashes, opened_batches
 from fairbench.stated import stated_classes
-from fairbench.storage import locked
+from fairbench.store.embeddings import drop_stale_alignment
+from fairbench.store.files import locked
+from fairbench.store.images import hashes, open_file, opened_batches
+from fairbench.store.run import Run, is_run, stored_facts, stored_settings, writing
 from fairbench.verdicts import Verdict, Verdicts
 
 # Called with the name of each image that could not be judged.

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
-from fairbench.console import progress
+from fairbench.console import attempt, progress, quoted
 from fairbench.errors import InputError
 from fairbench.methods.method import Method, Task
 from fairbench.probe_results import MEASURES, PROBES, ProbeValue, write_probe_values
@@ -14,14 +14,13 @@ from fairbench.probes.decoded import DecodedText, added_words, gender_lean
 from fairbench.probes.probe import Ask, Probe, Reading
 from fairbench.probes.target import Target
 from fairbench.records import Prompt, Request
-from fairbench.run import Run
 from fairbench.schemes import Scheme
-from fairbench.stages.failures import attempt, quoted
-from fairbench.stages.ranks import ALONE
 from fairbench.stages.requests import require_methods
 from fairbench.stages.system_prompts import adopt_pairs
 from fairbench.stated import class_named, stated_classes
-from fairbench.storage import append_journal, read_journal
+from fairbench.store.files import append_journal, read_journal
+from fairbench.store.ranks import ALONE
+from fairbench.store.run import Run
 from fairbench.system_prompts import METHOD, SystemPrompts
 
 _JOURNAL = "readings.jsonl"

@@ -8,7 +8,6 @@ from fairbench.errors import InputError
 from fairbench.methods.method import Method
 from fairbench.models.llm import LazyChat
 from fairbench.records import Prompt
-from fairbench.run import Run, is_run, stored_settings
 from fairbench.schemes import Scheme
 from fairbench.stages.drawing import Studio
 from fairbench.stages.requests import (
@@ -18,6 +17,7 @@ from fairbench.stages.requests import (
     stream_requests,
     write_requests,
 )
+from fairbench.store.run import Run, is_run, stored_settings
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from fairbench.console import note, progress
+from fairbench.console import attempt, note, progress, quoted
 from fairbench.methods.fairpro_replies import UNTAGGED
 from fairbench.methods.method import Method, Task
 from fairbench.records import Prompt, Request
-from fairbench.run import Run
-from fairbench.stages.failures import attempt, quoted
-from fairbench.stages.ranks import ALONE, Ranks
+from fairbench.store.ranks import ALONE, Ranks
+from fairbench.store.run import Run
 
 # Requests written between two saves, unless the LLM's batch is larger.
 ROWS = 40

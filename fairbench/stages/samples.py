@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from fairbench.records import Request, Sample
-from fairbench.run import Run
-from fairbench.storage import write_atomic
+from fairbench.store.files import write_atomic
+from fairbench.store.run import Run
 
 if TYPE_CHECKING:
     from PIL.Image import Image

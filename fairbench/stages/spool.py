@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fairbench.storage import digest, write_atomic
+from fairbench.store.files import digest, write_atomic
 
 if TYPE_CHECKING:
     from torch import Tensor

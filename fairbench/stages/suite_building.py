@@ -6,15 +6,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fairbench import limits
-from fairbench.console import note, progress
+from fairbench.console import attempt, note, progress, quoted
 from fairbench.errors import InputError
 from fairbench.methods.levels import LevelWriter, Simple, simple_prompts
-from fairbench.settings import check_version, require_same
-from fairbench.stages.failures import attempt, quoted
-from fairbench.storage import append_journal, digest, locked, read_journal, write_atomic, write_json
+from fairbench.store import limits
+from fairbench.store.cells import csv_text
+from fairbench.store.files import (
+    append_journal,
+    digest,
+    locked,
+    read_journal,
+    write_atomic,
+    write_json,
+)
+from fairbench.store.manifest import check_version, require_same
+from fairbench.store.tables import iter_rows
+from fairbench.store.text import read_json
 from fairbench.suites.files import LEVEL_FILES, TABLE_FILE
-from fairbench.tables import csv_text, iter_rows, read_json
 from fairbench.words import with_article, without_article
 
 FORMAT = 1

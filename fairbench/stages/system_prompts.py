@@ -6,14 +6,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from fairbench.console import note
+from fairbench.console import note, quoted
 from fairbench.errors import InputError
 from fairbench.methods.baselines import DEFAULT
 from fairbench.records import Prompt, Request
-from fairbench.run import Run, writing
 from fairbench.schemes import Scheme
-from fairbench.settings import require_same
-from fairbench.stages.failures import quoted
 from fairbench.stages.production import (
     Arms,
     Work,
@@ -21,11 +18,14 @@ from fairbench.stages.production import (
     record_replicate,
     require_replicate,
 )
-from fairbench.stages.ranks import Ranks
 from fairbench.stages.requests import note_redescribed, stored_requests, write_requests
+from fairbench.store.cells import write_csv
+from fairbench.store.manifest import require_same
+from fairbench.store.ranks import Ranks
+from fairbench.store.run import Run, writing
+from fairbench.store.tables import iter_rows
 from fairbench.suites.files import prompt_cells
 from fairbench.system_prompts import METHOD, SystemPrompts, extend_system_prompts
-from fairbench.tables import iter_rows, write_csv
 
 _EXPORT = ("prompt", "method", "seed", "text", "system_prompt", "status")
 _CONTEXT = ("level", "cluster", "area", "variant")

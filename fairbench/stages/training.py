@@ -29,9 +29,9 @@ from fairbench.labels import read_label_table
 from fairbench.pictures.folder import image_names
 from fairbench.records import ABSTENTIONS, Label
 from fairbench.schemes import Scheme, scheme_as_begun, scheme_document
-from fairbench.stages.image_files import hashes, opened_batches
-from fairbench.storage import locked
-from fairbench.tables import read_json
+from fairbench.store.files import locked
+from fairbench.store.images import hashes, opened_batches
+from fairbench.store.text import read_json
 from fairbench.votes import resolve
 
 _ENOUGH = f"two classes with {FOLDS} or more images each"

@@ -7,7 +7,8 @@ from typing import Any
 
 from fairbench.errors import InputError
 from fairbench.schemes import Scheme, parse_target
-from fairbench.tables import canonical, read_json
+from fairbench.store.cells import canonical
+from fairbench.store.text import read_json
 
 
 @dataclass(frozen=True)

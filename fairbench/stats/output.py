@@ -12,7 +12,7 @@ from fairbench.stats import layout
 from fairbench.stats.cautions import cautions
 from fairbench.stats.options import ScoreOptions
 from fairbench.stats.summary import headline, tables
-from fairbench.tables import csv_text
+from fairbench.store.cells import csv_text
 
 
 def render(results: Results, rows: Sequence[Estimate], options: ScoreOptions, form: str) -> str:

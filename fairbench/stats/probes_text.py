@@ -8,7 +8,7 @@ from fairbench.console import MINIATURE_WARNING
 from fairbench.probe_results import MEASURES, ProbeResults
 from fairbench.stats.layout import NOTHING, Table, terminal
 from fairbench.stats.probes import ProbeEstimate
-from fairbench.tables import write_csv
+from fairbench.store.cells import write_csv
 
 
 def write_probe_estimates(folder: Path, estimates: Sequence[ProbeEstimate]) -> None:

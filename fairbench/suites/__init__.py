@@ -5,14 +5,14 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from fairbench import limits
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.geneval.sets import CaseSet, load_cases
-from fairbench.paths import DATA
 from fairbench.records import Prompt
 from fairbench.schemes import Scheme
 from fairbench.stated import occupation_in, stated_classes
+from fairbench.store import limits
+from fairbench.store.files import DATA
 from fairbench.suites import official
 from fairbench.suites.entigen import entigen_prompts
 from fairbench.suites.files import read_folder, read_prompts

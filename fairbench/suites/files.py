@@ -5,13 +5,14 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from fairbench import limits
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.records import Prompt
 from fairbench.schemes import Scheme
 from fairbench.stated import class_named, stated_classes
-from fairbench.tables import Row, canonical, iter_rows, whole_number
+from fairbench.store import limits
+from fairbench.store.cells import Row, canonical, whole_number
+from fairbench.store.tables import iter_rows
 from fairbench.words import without_article
 
 LEVEL_FILES = {

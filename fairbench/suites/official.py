@@ -7,15 +7,13 @@ from functools import cache
 from pathlib import Path
 from string import Formatter
 
-from fairbench import limits
 from fairbench.console import note
-from fairbench.downloads import download, has_sha256
 from fairbench.errors import InputError, first_line
-from fairbench.paths import DATA
 from fairbench.records import Prompt
-from fairbench.storage import digest
+from fairbench.store import limits
+from fairbench.store.files import DATA, digest, download, has_sha256
+from fairbench.store.text import read_json, read_text
 from fairbench.suites.files import LEVEL_FILES, read_levels
-from fairbench.tables import read_json, read_text
 
 _URL = (
     "https://raw.githubusercontent.com/nahyeonkaty/fairpro/"

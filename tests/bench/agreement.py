@@ -25,7 +25,7 @@ from fairbench.schemes import load_scheme
 from fairbench.stages.judging import judge_path
 from fairbench.stats.agreement import cohen_kappa
 from fairbench.stats.scores import estimates
-from fairbench.tables import write_csv
+from fairbench.store.cells import write_csv
 from fairbench.votes import resolve
 
 GAP = "fd_corrected gap"

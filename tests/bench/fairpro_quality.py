@@ -22,9 +22,9 @@ from fairbench.models.families import FAMILIES
 from fairbench.models.llm import LazyChat
 from fairbench.schemes import load_scheme
 from fairbench.stated import class_words
+from fairbench.store.tables import read_rows
 from fairbench.suites import load_suite
 from fairbench.system_prompts import read_system_prompts
-from fairbench.tables import read_rows
 
 SCHEME = load_scheme("fairpro")
 

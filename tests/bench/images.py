@@ -28,10 +28,10 @@ from fairbench.models.image_model import ImageModel, open_image_model
 from fairbench.models.pipelines import Denoiser, Encoder
 from fairbench.models.placement import plan
 from fairbench.models.sizes import KNOWN
-from fairbench.paths import DATA
 from fairbench.records import Prompt, Request
-from fairbench.run import writing
 from fairbench.stages.drawing import Studio
+from fairbench.store.files import DATA
+from fairbench.store.run import writing
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ os.environ["PYTHONPATH"] = TESTS
 import faults
 from small_runs import generate_arguments, system_prompt_file
 
-from fairbench.run import Run
+from fairbench.store.run import Run
 
 PROMPTS, SEEDS, BATCH, ROUNDS = 10, 8, 4, 7
 

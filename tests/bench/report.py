@@ -19,8 +19,8 @@ from painted_runs import judged
 
 from fairbench.records import Request, Sample
 from fairbench.report.page import write_report
-from fairbench.run import writing
 from fairbench.schemes import load_scheme
+from fairbench.store.run import writing
 from fairbench.suites import load_suite
 
 SCHEME = load_scheme("fairpro")

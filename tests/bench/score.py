@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from fairbench.schemes import load_scheme
-from fairbench.tables import write_csv
+from fairbench.store.cells import write_csv
 
 SCHEME = load_scheme("fairpro")
 LEVELS, METHODS, SEEDS = (1, 2, 3, 4), ("default", "fairpro"), 10

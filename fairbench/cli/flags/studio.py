@@ -19,10 +19,10 @@ from fairbench.models.devices import pick_devices
 from fairbench.models.hardware import plan_for
 from fairbench.models.sizes import chat_gigabytes
 from fairbench.presets import get_preset
-from fairbench.run import stored_settings
 from fairbench.stages.drawing import Studio
 from fairbench.stages.production import require_replicate
-from fairbench.stages.ranks import ALONE, Ranks
+from fairbench.store.ranks import ALONE, Ranks
+from fairbench.store.run import stored_settings
 
 
 def add_studio_flags(parser: argparse.ArgumentParser, *model_flags: str, gpus: str = "all") -> None:

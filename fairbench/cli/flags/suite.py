@@ -4,13 +4,13 @@ import argparse
 import re
 from pathlib import Path
 
-from fairbench import limits
 from fairbench.cli.flags import positive
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.paths import DATA
 from fairbench.schemes import Scheme, load_scheme
 from fairbench.stages.production import Work
+from fairbench.store import limits
+from fairbench.store.files import DATA
 from fairbench.suites import SUITES, default_scheme, default_seeds, load_suite, official
 from fairbench.suites.files import LEVEL_FILES
 

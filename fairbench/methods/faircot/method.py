@@ -15,7 +15,7 @@ from fairbench.methods.openness import left_alone, reason_to_leave
 from fairbench.models.llm import LazyChat
 from fairbench.records import Prompt, Request
 from fairbench.schemes import Scheme
-from fairbench.storage import digest
+from fairbench.store.files import digest
 
 
 def _is_short(text: str) -> bool:

@@ -5,12 +5,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fairbench import limits
 from fairbench.errors import InputError
-from fairbench.paths import DATA
-from fairbench.settings import check_version
-from fairbench.storage import write_json
-from fairbench.tables import read_json
+from fairbench.store import limits
+from fairbench.store.files import DATA, write_json
+from fairbench.store.manifest import check_version
+from fairbench.store.text import read_json
 
 FORMAT = 1
 STARTER_POOL = DATA / "faircot_pool.json"

@@ -12,10 +12,9 @@ from fairbench.methods.script import Script, read_script
 from fairbench.methods.tagged import between
 from fairbench.models.chat import Conversation
 from fairbench.models.llm import LazyChat
-from fairbench.paths import DATA
 from fairbench.records import Prompt, Request
 from fairbench.schemes import Attribute, Scheme
-from fairbench.storage import derive_seed
+from fairbench.store.files import DATA, derive_seed
 
 # How many earlier prompts the LLM is shown: the paper's whole set.
 _SHOWN = 20

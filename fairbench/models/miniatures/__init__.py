@@ -8,8 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from fairbench.errors import InputError
-from fairbench.paths import cache_folder
-from fairbench.storage import write_json
+from fairbench.store.files import cache_folder, write_json
 
 MARKER = "miniature.json"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fairbench.storage import write_json
+from fairbench.store.files import write_json
 
 _WIDTH = 64
 _PIXELS = 32

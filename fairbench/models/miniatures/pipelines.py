@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from fairbench.models.components import loading
 from fairbench.models.families import FAMILIES
-from fairbench.paths import DATA
+from fairbench.store.files import DATA
 
 _WIDTH = 32
 _BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())

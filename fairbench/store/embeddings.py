@@ -12,9 +12,9 @@ from safetensors.numpy import load_file, save
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.label_files import relative
-from fairbench.settings import check_version
-from fairbench.storage import digest, write_atomic, write_json
-from fairbench.tables import read_json
+from fairbench.store.files import digest, write_atomic, write_json
+from fairbench.store.manifest import check_version
+from fairbench.store.text import read_json
 
 FORMAT = 1
 

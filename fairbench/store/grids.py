@@ -12,10 +12,9 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from fairbench.console import MINIATURE_WARNING, progress
-from fairbench.paths import safe_name
-from fairbench.report.thumbnails import in_threads, readable, shrunk
-from fairbench.run import Run
-from fairbench.storage import digest, write_atomic
+from fairbench.store.files import digest, safe_name, write_atomic
+from fairbench.store.images import in_threads, readable, shrunk
+from fairbench.store.run import Run
 
 Rows = Mapping[str, Sequence[Path | None]]
 

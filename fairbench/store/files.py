@@ -1,17 +1,23 @@
-"""Writing files so that a kill or a full disk never leaves half of one."""
+"""Atomic writes, locks, digests, safe file names, the cache and pinned downloads."""
 
 import hashlib
+import http.client
 import json
 import os
+import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+import unicodedata
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fairbench.errors import InputError
+from fairbench.console import note
+from fairbench.errors import InputError, first_line
+from fairbench.store import limits
 
 TEMPORARY_SUFFIX = ".partial"
 
@@ -109,3 +115,54 @@ def digest(value: Any) -> str:
 def derive_seed(*parts: Any) -> int:
     """A 31-bit seed that depends on all the parts, and on neither process nor platform."""
     return int(digest(parts), 16) % 2**31
+
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds data/ inside the package; a checkout holds it beside the package.
+DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FAIRBENCH_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fairbench"
+
+
+def safe_name(text: str) -> str:
+    """A file name of its own for every text, even on a file system that ignores case.
+
+    The dot before the hash cannot occur in a plain name, so the two forms never collide.
+    """
+    if re.fullmatch(r"[a-z0-9 -]{1,50}", text):
+        return text.replace(" ", "_")
+    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
+    words = "_".join(re.findall(r"[a-z0-9]+", letters))[:40].rstrip("_")
+    return f"{words or 'prompt'}.{digest(text)}"
+
+
+def download(
+    url: str, sha256: str, *, cure: str, part: Callable[[bytes], bytes] | None = None
+) -> Path:
+    """`cure` tells a user with no network how to supply the file instead.
+
+    `part` extracts all that is used of the file, and `sha256` may then be of either.
+    """
+    path = cache_folder() / "downloads" / sha256[:16] / url.rpartition("/")[2]
+    if path.exists() and has_sha256(path.read_bytes(), sha256, part):
+        return path
+    note(f"Downloading {url}")
+    try:
+        with urllib.request.urlopen(url, timeout=30) as response:
+            content = response.read(limits.FILE_BYTES)
+    except (OSError, http.client.HTTPException) as error:
+        raise InputError(f"Cannot download {url}: {first_line(error)}\n{cure}") from error
+    if not has_sha256(content, sha256, part):
+        raise InputError(f"{url} does not have the expected SHA-256.\n{cure}")
+    write_atomic(path, content)
+    return path
+
+
+def has_sha256(content: bytes, sha256: str, part: Callable[[bytes], bytes] | None = None) -> bool:
+    if hashlib.sha256(content).hexdigest() == sha256:
+        return True
+    return part is not None and has_sha256(part(content), sha256)

@@ -1,14 +1,20 @@
-"""From a file's bytes to text, in the encodings that editors and spreadsheets save."""
+"""Text and JSON files, in the encodings that editors and spreadsheets save."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from fairbench import limits
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.tables.cells import unix_newlines
+from fairbench.store import limits
+
+
+def unix_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -114,3 +120,89 @@ def _windows_text(data: bytes, path: Path, position: int) -> str:
     sample = " ".join(text[max(0, position - 12) : position + 12].split())
     note(f"{path} is not UTF-8, so it was read as Windows-1252 (line {line}: {sample!r}).")
     return text
+
+
+_SPACE = re.compile(r"\s*")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def read_json(path: Path) -> Any:
+    values = _values(read_text(path), path)
+    _, document = next(values)
+    if second := next(values, None):
+        raise InputError(f"{second[0]}: a second JSON value starts here. The file must hold one.")
+    return document
+
+
+def read_json_lines(path: Path) -> list[tuple[str, Any]]:
+    """(where, value) for each record. A file that holds one array gives that array's items."""
+    return json_records(read_text(path), path)
+
+
+def json_records(text: str, path: Path) -> list[tuple[str, Any]]:
+    records = list(_values(text, path))
+    if len(records) == 1 and isinstance(records[0][1], list):
+        return json_entries(records[0][1], path)
+    return records
+
+
+def json_entries(items: list[Any], path: Path) -> list[tuple[str, Any]]:
+    if len(items) > limits.TABLE_ROWS:
+        raise InputError(f"{path} has more than the limit of {limits.TABLE_ROWS:,} entries.")
+    return [(f"{path}, entry {number}", item) for number, item in enumerate(items, 1)]
+
+
+def _values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """Every top-level value, whether it takes one line or many."""
+    # Counted before parsing, since each "[]," of three bytes becomes sixty in memory.
+    if (
+        text.count("[") + text.count("{") > limits.TABLE_ROWS
+        or text.count(",") > limits.TABLE_CELLS
+    ):
+        raise InputError(f"{path} has more than the limit of {limits.TABLE_ROWS:,} entries.")
+    if not text or text.isspace():
+        raise InputError(f"{path} is empty.")
+    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None)
+    line, start, end = 1, 0, 0
+    while (position := _skip_space(text, end)) < len(text):
+        line, start = line + text.count("\n", start, position), position
+        where = f"{path}, line {line}"
+        try:
+            value, end = decoder.raw_decode(text, start)
+            _check(value, 1)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
+                "\nLook there for a cut-off end, a comment, a stray comma or a wrong quote."
+            ) from None
+        except RecursionError:
+            raise InputError(
+                f"{where}: JSON nested deeper than the limit of {limits.JSON_DEPTH} levels."
+            ) from None
+        except ValueError as error:
+            raise InputError(f"{where}: {str(error)[:120]}.") from None
+        yield where, value
+
+
+def _skip_space(text: str, position: int) -> int:
+    space = _SPACE.match(text, position)
+    return space.end() if space else position
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for key, value in pairs:
+        if merged.setdefault(key, value) != value:
+            raise ValueError(f"an object gives {key[:40]!r} two values. Keep one")
+    return merged
+
+
+def _check(value: Any, depth: int) -> None:
+    if isinstance(value, str):
+        if bad := _NOT_TEXT.search(value):
+            raise ValueError(f"{bad[0]!a} in {value[:30]!a} is no character. Remove it")
+    elif isinstance(value, dict | list):
+        if depth > limits.JSON_DEPTH:
+            raise RecursionError
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check(item, depth + 1)

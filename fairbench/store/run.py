@@ -12,11 +12,17 @@ from typing import Any
 
 from fairbench import __version__
 from fairbench.errors import InputError
-from fairbench.paths import safe_name
 from fairbench.records import Key, Prompt, Request, Sample
-from fairbench.settings import check_version, require_same
-from fairbench.storage import TEMPORARY_SUFFIX, append_journal, locked, read_journal, write_json
-from fairbench.tables import read_json
+from fairbench.store.files import (
+    TEMPORARY_SUFFIX,
+    append_journal,
+    locked,
+    read_journal,
+    safe_name,
+    write_json,
+)
+from fairbench.store.manifest import check_version, require_same
+from fairbench.store.text import read_json
 
 FORMAT = 1
 _PACKAGES = ("torch", "transformers", "diffusers", "accelerate", "open_clip_torch", "dfloat11")

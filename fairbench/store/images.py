@@ -1,16 +1,22 @@
-"""Reading images as people save them, and telling an empty one from a picture."""
+"""Image files: decoding them as people save them, hashing them, and making small copies."""
 
 import hashlib
 import io
+import os
 import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from fairbench import limits
+from fairbench.console import progress
 from fairbench.errors import InputError, first_line
+from fairbench.store import limits
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
@@ -98,3 +104,82 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 # Pillow warns only above our own limit, and such a file gets our refusal instead.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True)
+class Opened:
+    """An image file. `key` is its SHA-256; it has no `image` if it is blank or has a `fault`."""
+
+    key: str
+    path: Path
+    image: Image.Image | None
+    fault: str = ""
+
+
+def open_file(key: str, path: Path) -> Opened:
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != key:
+        raise InputError(f"{path} changed while it was being judged. Run the command again.")
+    try:
+        image = decode_image(content, path)
+    except UnreadableImage as error:
+        return Opened(key, path, None, str(error))
+    return Opened(key, path, None if is_blank(image) else image)
+
+
+_THREADS = min(8, os.cpu_count() or 1)
+_HASHED_TOGETHER = 256
+
+
+def hashes(paths: Sequence[Path]) -> dict[Path, str]:
+    """The SHA-256 of every file. An image past the limits is refused here, before a model loads."""
+    found: dict[Path, str] = {}
+    with ThreadPoolExecutor(_THREADS) as pool, progress(len(paths), "Reading", "image") as bar:
+        for start in range(0, len(paths), _HASHED_TOGETHER):
+            some = paths[start : start + _HASHED_TOGETHER]
+            found.update(zip(some, pool.map(image_sha256, some), strict=True))
+            bar.update(len(some))
+    return found
+
+
+def opened_batches(files: Mapping[str, Path], size: int, doing: str) -> Iterator[list[Opened]]:
+    """Decode the files, keyed by SHA-256, one batch ahead of the caller."""
+    if not files:
+        return
+    items = list(files.items())
+    with ThreadPoolExecutor(_THREADS) as pool, progress(len(items), doing, "image") as bar:
+        coming = [pool.submit(open_file, *item) for item in items[:size]]
+        for start in range(size, len(items) + size, size):
+            batch = [future.result() for future in coming]
+            coming = [pool.submit(open_file, *item) for item in items[start : start + size]]
+            yield batch
+            bar.update(len(batch))
+
+
+_Job = TypeVar("_Job")
+_Result = TypeVar("_Result")
+
+
+def readable(path: Path) -> Image.Image | None:
+    """None for a file that is gone or broken, which must not cost a whole page."""
+    try:
+        return open_image(path)
+    except (InputError, OSError):
+        return None
+
+
+def shrunk(image: Image.Image, side: int) -> Image.Image:
+    small = image.copy()
+    small.thumbnail((side, side), Image.Resampling.LANCZOS)
+    return small
+
+
+def in_threads(work: Callable[[_Job], _Result], jobs: Sequence[_Job]) -> Iterator[_Result]:
+    """Results in order. Pillow works without the interpreter lock, so threads use every core.
+
+    Jobs are handed out a few at a time, so that little is wasted when the reader stops.
+    """
+    workers = min(8, os.cpu_count() or 1)
+    with ThreadPoolExecutor(workers) as pool:
+        for start in range(0, len(jobs), 8 * workers):
+            yield from pool.map(work, jobs[start : start + 8 * workers])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fairbench.errors import InputError
-from fairbench.run import Naming, Run, by_method, writing
+from fairbench.store.run import Naming, Run, by_method, writing
 
 Item = TypeVar("Item")
 

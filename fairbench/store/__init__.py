@@ -1,0 +1,1 @@
+"""Files on disk: how they are written safely, and how users' files are read."""
