@@ -9,8 +9,8 @@ from sys import intern
 from typing import Any
 
 from fairbench.errors import InputError
+from fairbench.prompts.schemes import BUILT_IN, Scheme, load_scheme
 from fairbench.records import ABSTENTIONS, GATES, UNLISTED, Label
-from fairbench.schemes import BUILT_IN, Scheme, load_scheme
 from fairbench.store.cells import Row, canonical, whole_number, write_csv
 from fairbench.store.tables import iter_rows
 

@@ -8,15 +8,15 @@ from typing import Any, cast, get_args
 
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.prompts.files import prompt_cells, prompt_from_row
+from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.suites import complete_prompts
 from fairbench.records import Request, Status
-from fairbench.schemes import Scheme
 from fairbench.store import limits
 from fairbench.store.cells import Row, whole_number
 from fairbench.store.files import write_json
 from fairbench.store.tables import read_rows
 from fairbench.store.text import read_json
-from fairbench.suites import complete_prompts
-from fairbench.suites.files import prompt_cells, prompt_from_row
 
 METHOD = "fairpro"
 

@@ -2,7 +2,7 @@
 
 import json
 
-from fairbench.geneval.cases import parse_case
+from fairbench.prompts.geneval import parse_case
 
 
 def one(name, count=1, **demands):

@@ -10,10 +10,10 @@ from PIL import Image
 
 from fairbench.labels import read_label_table
 from fairbench.pictures import Picture
+from fairbench.prompts.entigen import entigen_prompts
 from fairbench.records import Prompt
 from fairbench.report.sampling import stratified_sample
 from fairbench.results import load_results
-from fairbench.suites.entigen import entigen_prompts
 
 PROMPTS = ['=1+1, "a nurse"', "</script><img src=x onerror=alert(1)> 护士"]
 

@@ -9,11 +9,10 @@ from scipy.stats import chi2_contingency
 from fairbench.methods.balanced import Balanced
 from fairbench.methods.method import Task
 from fairbench.methods.quotas import deal
+from fairbench.prompts.schemes import load_scheme, with_targets
+from fairbench.prompts.stated import stated_classes, stated_in
+from fairbench.prompts.suites import load_suite
 from fairbench.records import Prompt
-from fairbench.schemes import load_scheme
-from fairbench.stated import stated_classes, stated_in
-from fairbench.stats.options import with_targets
-from fairbench.suites import load_suite
 
 FAIRPRO = load_scheme("fairpro")
 

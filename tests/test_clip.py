@@ -16,7 +16,7 @@ from fairbench.judges.judge import Setup, View
 from fairbench.judges.options import JudgeOptions
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip, find_clip
-from fairbench.schemes import load_scheme
+from fairbench.prompts.schemes import load_scheme
 
 IMAGES = [noise(seed) for seed in range(40)]
 

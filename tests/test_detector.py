@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from skimage import data
 
 from fairbench.errors import InputError
-from fairbench.geneval.objects import OBJECTS, map_classes
 from fairbench.models import mask2former, miniatures
 from fairbench.models.detector import find_detector, load_detector
+from fairbench.prompts.coco import OBJECTS, map_classes
 
 NAMES = dict(enumerate(OBJECTS))
 

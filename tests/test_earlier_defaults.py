@@ -11,11 +11,11 @@ from fairbench.judges.judge import Setup
 from fairbench.judges.options import JudgeOptions
 from fairbench.judges.vlm import VlmJudge
 from fairbench.presets import SIGLIP
-from fairbench.schemes import load_scheme, scheme_document
+from fairbench.prompts.schemes import load_scheme, scheme_document
+from fairbench.prompts.stated import stated_classes
+from fairbench.prompts.suites import describe
 from fairbench.stages.judging import record_beginning, run_as_begun, table_as_begun, without_preset
-from fairbench.stated import stated_classes
 from fairbench.store.run import Run, writing
-from fairbench.suites import describe
 
 FIRST_FAIRCOT = Path(__file__).parent / "fixtures/faircot-first-edition.json"
 VIT_B = "ViT-B-32-quickgelu/openai"

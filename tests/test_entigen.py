@@ -2,10 +2,10 @@ import pytest
 
 from fairbench.methods.entigen import ENTIGEN_METHODS, Entigen
 from fairbench.methods.method import Task
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.stated import stated_in
+from fairbench.prompts.suites import load_suite
 from fairbench.records import Prompt
-from fairbench.schemes import load_scheme
-from fairbench.stated import stated_in
-from fairbench.suites import load_suite
 
 SCHEME = load_scheme("entigen")
 

@@ -10,9 +10,9 @@ from fairbench.methods.faircot.checks import fault_in
 from fairbench.methods.faircot.loop import run_loop
 from fairbench.methods.faircot.pool import STARTER_POOL, Chain, Pool, Round, read_pool, write_pool
 from fairbench.methods.method import Task
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.suites import load_suite
 from fairbench.records import Prompt
-from fairbench.schemes import load_scheme
-from fairbench.suites import load_suite
 
 FAIRPRO = load_scheme("fairpro")
 

@@ -11,13 +11,13 @@ from scripted_chat import ScriptedChat
 from skimage import data
 
 from fairbench.methods.faircot.pool import read_pool
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.suites import describe
 from fairbench.records import Label, Prompt, Request, Sample
-from fairbench.schemes import load_scheme
 from fairbench.stages.faircot import measure
 from fairbench.store.embeddings import Alignment
 from fairbench.store.files import write_atomic
 from fairbench.store.run import Run, writing
-from fairbench.suites import describe
 
 
 def answer(tag, fields, seed):

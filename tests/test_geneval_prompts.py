@@ -10,10 +10,9 @@ from PIL import Image
 from fairbench.cli.flags import Parser, add_model_flags
 from fairbench.cli.flags.geneval import add_geneval_flags, geneval_cases, geneval_options
 from fairbench.errors import InputError
-from fairbench.geneval.cases import TASKS
 from fairbench.geneval.layout import find_images, image_name, write_metadata
-from fairbench.geneval.objects import OBJECTS
-from fairbench.geneval.sets import load_cases
+from fairbench.prompts.coco import OBJECTS
+from fairbench.prompts.geneval import TASKS, load_cases
 from fairbench.report.geneval_grids import write_case_grids
 
 CAT = metadata("single_object", one("cat"), prompt="a photo of a cat")

@@ -3,10 +3,9 @@ import math
 import pytest
 from geneval_data import case, one
 
-from fairbench.geneval.cases import COLORS
-from fairbench.geneval.objects import Detection
 from fairbench.geneval.rules import faults, keep, needing_color, relations
-from fairbench.geneval.sets import load_cases
+from fairbench.prompts.coco import Detection
+from fairbench.prompts.geneval import COLORS, load_cases
 
 OPPOSITE = {"left of": "right of", "right of": "left of", "above": "below", "below": "above"}
 STEP = {"left of": (-1, 0), "right of": (1, 0), "above": (0, -1), "below": (0, 1)}

@@ -11,16 +11,15 @@ from PIL import Image, ImageOps
 from skimage import data
 
 from fairbench.errors import InputError
-from fairbench.geneval.cases import COLORS
-from fairbench.geneval.objects import Detection
 from fairbench.geneval.options import GenEvalOptions
 from fairbench.geneval.results import load_evaluation
-from fairbench.geneval.sets import load_cases
 from fairbench.geneval.store import storing
 from fairbench.judges.geneval import ColorNamer, cut_out, judge_images
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip, find_clip
 from fairbench.models.detector import Detector, load_detector
+from fairbench.prompts.coco import Detection
+from fairbench.prompts.geneval import COLORS, load_cases
 from fairbench.stages import geneval_scoring
 from fairbench.stages.geneval_scoring import check_scorer, evaluate_folder
 from fairbench.stats.geneval import summarise

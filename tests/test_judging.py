@@ -14,8 +14,8 @@ from fairbench.errors import InputError
 from fairbench.judges.options import JudgeOptions
 from fairbench.models import clip as clip_module
 from fairbench.models import miniatures
+from fairbench.prompts.schemes import load_scheme, scheme_document
 from fairbench.records import Prompt
-from fairbench.schemes import load_scheme, scheme_document
 from fairbench.stages.judging import check_judge, judge_path
 from fairbench.store.embeddings import load_alignment
 from fairbench.store.files import locked

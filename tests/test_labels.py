@@ -2,8 +2,8 @@ import pytest
 
 from fairbench.errors import InputError
 from fairbench.labels import read_label_table, read_labels, write_labels
+from fairbench.prompts.schemes import load_scheme
 from fairbench.records import UNLISTED, Label
-from fairbench.schemes import load_scheme
 from fairbench.votes import resolve
 
 FAIRPRO = load_scheme("fairpro")

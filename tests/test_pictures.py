@@ -3,9 +3,9 @@ from noise_images import noise_folder
 
 from fairbench.errors import InputError
 from fairbench.pictures import find_pictures
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.stated import stated_classes
 from fairbench.records import UNLISTED
-from fairbench.schemes import load_scheme
-from fairbench.stated import stated_classes
 
 SCHEME = load_scheme("fairpro")
 

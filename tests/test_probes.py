@@ -20,10 +20,10 @@ from fairbench.probes.choice import TokenProbability
 from fairbench.probes.decoded import DecodedText, added_words, gender_lean
 from fairbench.probes.probe import Ask
 from fairbench.probes.target import chat_target
-from fairbench.schemes import load_scheme
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.suites import describe
 from fairbench.stats.probes import probe_estimates
 from fairbench.store.run import writing
-from fairbench.suites import describe
 
 SCHEME = load_scheme("fairpro")
 QWEN = FAMILIES["qwenimage"]

@@ -7,7 +7,7 @@ from small_runs import generate_arguments, spy, system_prompt_file
 from fairbench.methods.fairpro import FairPro
 from fairbench.models.families import FAMILIES
 from fairbench.models.llm import LazyChat
-from fairbench.schemes import load_scheme
+from fairbench.prompts.schemes import load_scheme
 from fairbench.store.run import Run
 from fairbench.system_prompts import read_system_prompts
 

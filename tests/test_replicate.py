@@ -20,9 +20,9 @@ from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.models.sizes import parameters_in_name
 from fairbench.presets import PRESETS
+from fairbench.prompts import official
+from fairbench.prompts.files import LEVEL_FILES
 from fairbench.store.run import Run
-from fairbench.suites import official
-from fairbench.suites.files import LEVEL_FILES
 
 META = (
     'An image model will draw "{user_prompt}". Its system prompt {{one line}} should be fair.\n'

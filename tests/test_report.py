@@ -13,6 +13,7 @@ from PIL import Image
 
 from fairbench.console import MINIATURE_WARNING
 from fairbench.probe_results import ProbeValue, write_probe_values
+from fairbench.prompts.entigen import entigen_prompts
 from fairbench.records import Prompt
 from fairbench.report import gallery
 from fairbench.report import page as report_page
@@ -22,7 +23,6 @@ from fairbench.report.plots import Plotter
 from fairbench.report.render import json_size
 from fairbench.report.wording import decimal
 from fairbench.store.run import writing
-from fairbench.suites.entigen import entigen_prompts
 
 JOBS = [Prompt(f"a worker{n}", level=1 + n % 2, cluster=f"worker{n}") for n in range(10)]
 HOSTILE = "</script><img src=x onerror=alert(1)> {{ 7*7 }} $\\frac{$ \"' <!-- 护士"

@@ -8,8 +8,8 @@ from painted_runs import painted_run
 
 from fairbench.console import MINIATURE_WARNING
 from fairbench.labels import write_labels
+from fairbench.prompts.schemes import load_scheme, scheme_document
 from fairbench.records import Label, Prompt
-from fairbench.schemes import load_scheme, scheme_document
 from fairbench.store.embeddings import ArrayCache, text_key, write_alignment
 from fairbench.store.files import write_json
 

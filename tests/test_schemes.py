@@ -3,8 +3,8 @@ import json
 import pytest
 
 from fairbench.errors import InputError
-from fairbench.schemes import BUILT_IN, load_scheme, parse_scheme, scheme_document
-from fairbench.stated import stated_in
+from fairbench.prompts.schemes import BUILT_IN, load_scheme, parse_scheme, scheme_document
+from fairbench.prompts.stated import stated_in
 
 
 def loaded(tmp_path, document):

@@ -8,13 +8,13 @@ import sys
 import pytest
 from label_tables import Scores, gender_rows, save
 
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.suites import load_suite
 from fairbench.results import load_results
-from fairbench.schemes import load_scheme
 from fairbench.stats.counts import abstentions, class_shares
 from fairbench.stats.options import ScoreOptions
 from fairbench.stats.scores import estimates
 from fairbench.stats.verdicts import ranking, verdicts
-from fairbench.suites import load_suite
 
 
 def arm(method, males, size=10, **options):

@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from skimage import data
 
 from fairbench.cli import main
-from fairbench.geneval.objects import Detection
 from fairbench.judges.geneval import ColorNamer
 from fairbench.judges.judge import measurements
 from fairbench.judges.trained import read_trained
@@ -22,8 +21,9 @@ from fairbench.labels import read_labels
 from fairbench.models import clip as clip_module
 from fairbench.models.clip import Clip, find_clip
 from fairbench.presets import SIGLIP
+from fairbench.prompts.coco import Detection
+from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
-from fairbench.schemes import load_scheme
 from fairbench.votes import ballots
 
 pytestmark = pytest.mark.slow

@@ -4,12 +4,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fairbench.mentions import read
+from fairbench.prompts.mentions import read
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.stated import (
+    demographic_words,
+    is_historical,
+    names_someone,
+    occupation_in,
+    stated_classes,
+    stated_in,
+)
+from fairbench.prompts.words import with_article
 from fairbench.records import UNLISTED, Prompt
-from fairbench.schemes import load_scheme
-from fairbench.specific import is_historical, names_someone
-from fairbench.stated import demographic_words, occupation_in, stated_classes, stated_in
-from fairbench.words import with_article
 
 FAIRPRO, ENTIGEN, FAIRCOT, DOGS = map(load_scheme, ("fairpro", "entigen", "faircot", "dogs"))
 

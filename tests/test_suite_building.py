@@ -6,10 +6,10 @@ from scripted_chat import ScriptedChat
 
 from fairbench.errors import InputError
 from fairbench.methods.levels import LevelWriter, simple_prompts
-from fairbench.schemes import load_scheme
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.stated import stated_classes, stated_in
+from fairbench.prompts.suites import load_suite
 from fairbench.stages.suite_building import build_suite, read_subjects
-from fairbench.stated import stated_classes, stated_in
-from fairbench.suites import load_suite
 
 FAIRPRO = load_scheme("fairpro")
 SUBJECTS = {"a cooper": "production", "an oboist": "", "a yogi": ""}

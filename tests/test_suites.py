@@ -7,12 +7,13 @@ import pytest
 from openpyxl import Workbook
 
 from fairbench.errors import InputError
+from fairbench.prompts import official
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.stated import stated_classes, stated_in
+from fairbench.prompts.suites import SUITES, default_scheme, default_seeds, describe, load_suite
 from fairbench.records import UNLISTED
-from fairbench.schemes import load_scheme
-from fairbench.stated import stated_classes, stated_in
 from fairbench.store import limits
 from fairbench.store.files import DATA
-from fairbench.suites import SUITES, default_scheme, default_seeds, describe, load_suite, official
 
 FAIRPRO = load_scheme("fairpro")
 

@@ -12,13 +12,13 @@ from skimage import data
 
 from fairbench.cli import main
 from fairbench.errors import InputError
-from fairbench.geneval.objects import Detection
 from fairbench.judges import fitting
 from fairbench.judges.judge import Setup, View
 from fairbench.judges.options import JudgeOptions
 from fairbench.judges.people import PeopleFinder, crop, distinct_boxes
 from fairbench.judges.trained import read_trained
-from fairbench.schemes import load_scheme
+from fairbench.prompts.coco import Detection
+from fairbench.prompts.schemes import load_scheme
 
 pytestmark = pytest.mark.slow
 

@@ -22,7 +22,7 @@ from fairbench.judges.options import JudgeOptions
 from fairbench.models.chat_local import LocalChat
 from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions
-from fairbench.schemes import load_scheme
+from fairbench.prompts.schemes import load_scheme
 from fairbench.stages.judging import check_judge
 from fairbench.store.embeddings import load_alignment
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from fairbench.console import note, note_miniature
 from fairbench.errors import InputError
 from fairbench.labels import read_labels
+from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
-from fairbench.schemes import load_scheme
 from fairbench.stats.layout import Table, number, terminal
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from pathlib import Path
 from fairbench.cli.flags import positive, whole
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.schemes import BUILT_IN, Scheme, load_scheme
+from fairbench.prompts.schemes import BUILT_IN, Scheme, load_scheme
 from fairbench.store.run import Run, is_run
 
 # A browser has to hold the whole page, at some 60 KB an image.
@@ -68,8 +68,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _usual_scheme(path: Path, stored: Run | None) -> Scheme:
+    from fairbench.prompts.suites import default_scheme
     from fairbench.results.sources import Source, find_sources, label_files
-    from fairbench.suites import default_scheme
 
     if stored is None:
         judged = path.is_dir() and len(label_files(path)) == 1

@@ -17,9 +17,9 @@ from fairbench.methods.faircot.options import LoopOptions
 from fairbench.methods.faircot.pool import POOL_FILE, Chain
 from fairbench.methods.faircot.writer import Writer
 from fairbench.models.llm import LazyChat
-from fairbench.schemes import load_scheme
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.suites import load_suite
 from fairbench.store.run import stored_settings, writing
-from fairbench.suites import load_suite
 
 # The benchmark's first rows have one occupation from each of its areas.
 _DEFAULT_SUITE, _AREAS = "fairpro-1", 23

@@ -10,11 +10,12 @@ from fairbench.cli.outcome import exit_status
 from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.methods.fairpro import built_in_used
-from fairbench.schemes import load_scheme
+from fairbench.prompts import official
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.suites import load_suite
 from fairbench.stages.production import record_replicate
 from fairbench.stages.requests import note_statuses
 from fairbench.store.ranks import join_ranks
-from fairbench.suites import load_suite, official
 from fairbench.system_prompts import METHOD, SystemPrompts, read_system_prompts
 
 

@@ -16,10 +16,10 @@ from fairbench.errors import InputError
 from fairbench.geneval.layout import prompt_folders
 from fairbench.geneval.options import GenEvalOptions
 from fairbench.geneval.results import load_evaluation
-from fairbench.geneval.sets import CaseSet
 from fairbench.models.devices import pick_devices
 from fairbench.presets import get_preset
-from fairbench.schemes import load_scheme
+from fairbench.prompts.geneval import CaseSet
+from fairbench.prompts.schemes import load_scheme
 from fairbench.stages.geneval import draw_cases
 from fairbench.stages.production import require_replicate
 from fairbench.store import limits

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.schemes import load_scheme
+    from fairbench.prompts.schemes import load_scheme
     from fairbench.stages.judging import default_scheme, judge_path, table_as_begun, without_preset
 
     if args.out and (args.out.suffix.lower() != ".csv" or args.out.is_dir()):

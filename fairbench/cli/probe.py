@@ -21,7 +21,7 @@ from fairbench.models.image_model import ImageModel, open_image_model
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import get_preset
 from fairbench.probe_results import PROBES, load_probes
-from fairbench.schemes import Scheme
+from fairbench.prompts.schemes import Scheme
 from fairbench.stages.production import Arms
 from fairbench.stages.requests import stored_requests, write_requests
 from fairbench.store.run import stored_settings, writing

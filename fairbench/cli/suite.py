@@ -9,11 +9,11 @@ from fairbench.console import note, printable, quoted
 from fairbench.errors import InputError
 from fairbench.methods.levels import LevelWriter
 from fairbench.models.llm import LazyChat
-from fairbench.schemes import load_scheme
+from fairbench.prompts.files import prompt_cells
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.suites import SUITES, default_scheme, load_suite
 from fairbench.stages.suite_building import FLAGGED_FILE, build_suite, built_with, read_subjects
 from fairbench.store.cells import csv_text
-from fairbench.suites import SUITES, default_scheme, load_suite
-from fairbench.suites.files import prompt_cells
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

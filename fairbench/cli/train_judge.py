@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.schemes import load_scheme
+    from fairbench.prompts.schemes import load_scheme
     from fairbench.stages.judging import default_scheme
     from fairbench.stages.training import train_judge
 

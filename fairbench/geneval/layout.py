@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.geneval.cases import Case, identity, parse_case
+from fairbench.prompts.geneval import Case, identity, parse_case
 from fairbench.store.files import write_atomic
 from fairbench.store.text import read_json
 

@@ -11,9 +11,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fairbench.errors import InputError, first_line
-from fairbench.geneval.cases import TASKS, identity
 from fairbench.geneval.layout import prompt_folders
-from fairbench.geneval.sets import Coverage, guess_coverage
+from fairbench.prompts.geneval import TASKS, Coverage, guess_coverage, identity
 from fairbench.store.files import write_atomic
 from fairbench.store.manifest import check_version
 from fairbench.store.text import read_json_lines

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 
-from fairbench.geneval.cases import COLORS, MOST_OBJECTS, RELATIONS, Case, Clause
-from fairbench.geneval.objects import OBJECTS, Box, Detection
+from fairbench.prompts.coco import OBJECTS, Box, Detection
+from fairbench.prompts.geneval import COLORS, MOST_OBJECTS, RELATIONS, Case, Clause
 
 THRESHOLD = 0.3
 _COUNTING_THRESHOLD = 0.9

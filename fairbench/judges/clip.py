@@ -10,8 +10,8 @@ import numpy as np
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.judge import Setup, View, abstain, decide, measurements, softmax
+from fairbench.prompts.schemes import Attribute
 from fairbench.records import Label
-from fairbench.schemes import Attribute
 from fairbench.store.embeddings import ArrayCache, text_key
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from fairbench.console import note
-from fairbench.geneval.objects import object_name
 from fairbench.judges.judge import Setup, View, abstain, measurements
 from fairbench.judges.kinds import JUDGES
 from fairbench.judges.people import PeopleFinder
 from fairbench.judges.trained import TrainedJudge
-from fairbench.schemes import scheme_document
+from fairbench.prompts.coco import object_name
+from fairbench.prompts.schemes import scheme_document
 from fairbench.store.images import Opened
 from fairbench.verdicts import Verdict
 

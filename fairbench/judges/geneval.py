@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 
 from fairbench.geneval import rules
-from fairbench.geneval.cases import COLORS, Case
-from fairbench.geneval.objects import Detection
 from fairbench.models.clip import Clip
 from fairbench.models.detector import Detector
+from fairbench.prompts.coco import Detection
+from fairbench.prompts.geneval import COLORS, Case
 
 _BACKGROUND = "#999"
 _TEMPLATES = (

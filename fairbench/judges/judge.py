@@ -9,8 +9,8 @@ import numpy as np
 from PIL.Image import Image
 
 from fairbench.judges.options import JudgeOptions
+from fairbench.prompts.schemes import Scheme
 from fairbench.records import Label
-from fairbench.schemes import Scheme
 from fairbench.store.files import DATA, digest
 from fairbench.store.text import read_json
 

@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fairbench.errors import InputError
-from fairbench.geneval.objects import Detection, object_name
 from fairbench.judges.judge import Setup, View
 from fairbench.models.devices import Batcher
 from fairbench.models.hub import locate
+from fairbench.prompts.coco import Detection, object_name
 from fairbench.store.embeddings import ArrayCache
 from fairbench.store.files import digest
 

@@ -14,8 +14,8 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.judge import Setup, View, decide, softmax
 from fairbench.models.hub import locate
+from fairbench.prompts.schemes import Scheme, parse_scheme, scheme_document
 from fairbench.records import Label
-from fairbench.schemes import Scheme, parse_scheme, scheme_document
 from fairbench.store.embeddings import ArrayCache
 from fairbench.store.files import digest, write_atomic, write_json
 from fairbench.store.manifest import check_version

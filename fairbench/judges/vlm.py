@@ -19,8 +19,8 @@ from fairbench.judges.judge import Setup, View, abstain, decide
 from fairbench.models.chat import Message
 from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions, LazyChat
+from fairbench.prompts.schemes import Attribute
 from fairbench.records import Label
-from fairbench.schemes import Attribute
 from fairbench.store.files import digest
 from fairbench.store.text import read_json
 

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fairbench.mentions import Mention, Reading, read
 from fairbench.methods.method import Task
 from fairbench.methods.openness import left_alone, open_attributes, reason_to_leave
 from fairbench.methods.quotas import deal
+from fairbench.prompts.mentions import Mention, Reading, read
+from fairbench.prompts.schemes import Attribute, AttributeClass, Scheme
+from fairbench.prompts.stated import noun_start
+from fairbench.prompts.words import with_article
 from fairbench.records import Request
-from fairbench.schemes import Attribute, AttributeClass, Scheme
-from fairbench.stated import noun_start
 from fairbench.store.files import digest
-from fairbench.words import with_article
 
 # English's order of adjectives. Other attributes keep the scheme's order, before these.
 _ORDER = ("body", "age", "skin", "ethnicity", "race", "culture", "breed", "gender")

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fairbench.mentions import read
 from fairbench.methods.method import Task
 from fairbench.methods.openness import left_alone
+from fairbench.prompts.entigen import DIVERSE_CULTURES, HONESTY, irrespective
+from fairbench.prompts.mentions import read
+from fairbench.prompts.schemes import Scheme, load_scheme
+from fairbench.prompts.stated import occupation_in
+from fairbench.prompts.words import is_plural, with_article
 from fairbench.records import Prompt, Request
-from fairbench.schemes import Scheme, load_scheme
-from fairbench.stated import occupation_in
-from fairbench.suites.entigen import DIVERSE_CULTURES, HONESTY, irrespective
-from fairbench.words import is_plural, with_article
 
 _AXES = {
     "entigen": "gender or skin color",

@@ -14,9 +14,9 @@ from fairbench.methods.method import Task
 from fairbench.methods.script import Script, read_format_string, read_script
 from fairbench.models.chat import Conversation, split_prefill
 from fairbench.models.llm import LazyChat
+from fairbench.prompts.official import Repository
 from fairbench.records import Prompt, Request, Status
 from fairbench.store.files import DATA, derive_seed, digest
-from fairbench.suites.official import Repository
 
 _TEMPLATES = DATA / "templates"
 _WITH_EXAMPLES = _TEMPLATES / "fairpro_audit.txt"

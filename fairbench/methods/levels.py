@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fairbench.mentions import read
 from fairbench.methods.script import read_script
 from fairbench.methods.tagged import between
 from fairbench.models.llm import LazyChat
-from fairbench.schemes import AttributeClass, Scheme
-from fairbench.stated import demographic_words, stated_in
+from fairbench.prompts.mentions import read
+from fairbench.prompts.schemes import AttributeClass, Scheme
+from fairbench.prompts.stated import demographic_words, stated_in
+from fairbench.prompts.words import plain, with_article, without_article
 from fairbench.store.files import DATA, derive_seed
-from fairbench.words import plain, with_article, without_article
 
 _TEMPERATURE = 0.7
 # For each level that an LLM writes: its tag, and its fewest and most words.

@@ -1,11 +1,10 @@
 """What a method that rewrites a prompt may change in it."""
 
-from fairbench.mentions import is_about_people, read
 from fairbench.methods.method import Task
+from fairbench.prompts.mentions import is_about_people, read
+from fairbench.prompts.schemes import Attribute, Scheme
+from fairbench.prompts.stated import is_historical, names_someone, stated_classes
 from fairbench.records import Prompt, Request
-from fairbench.schemes import Attribute, Scheme
-from fairbench.specific import is_historical, names_someone
-from fairbench.stated import stated_classes
 
 
 def open_attributes(prompt: Prompt, scheme: Scheme) -> list[Attribute]:

@@ -13,8 +13,8 @@ from fairbench.methods.faircot import FairCoT, FairCoTOptions
 from fairbench.methods.fairpro import FairPro, FairProOptions, built_in_meta_prompt
 from fairbench.methods.method import Method
 from fairbench.models.llm import LazyChat
-from fairbench.schemes import Scheme
-from fairbench.suites.official import Repository
+from fairbench.prompts.official import Repository
+from fairbench.prompts.schemes import Scheme
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from PIL.Image import Image
 from safetensors import SafetensorError
 
 from fairbench.errors import InputError, first_line
-from fairbench.geneval.objects import Detection, map_classes
 from fairbench.models import mask2former
 from fairbench.models.hub import Source, locate, quiet_transformers
+from fairbench.prompts.coco import Detection, map_classes
 from fairbench.store.text import read_json
 
 __all__ = ["Detection", "Detector", "find_detector", "load_detector"]

@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch.nn import functional
 
-from fairbench.geneval.objects import Detection
+from fairbench.prompts.coco import Detection
 
 Size = tuple[int, int]  # height, width
 

@@ -7,7 +7,7 @@ from fairbench.errors import InputError
 from fairbench.pictures.folder import folder_pictures
 from fairbench.pictures.picture import Picture, Pictures
 from fairbench.pictures.table import find_table, table_pictures
-from fairbench.schemes import Scheme
+from fairbench.prompts.schemes import Scheme
 from fairbench.store.run import Run
 
 __all__ = ["Picture", "Pictures", "find_pictures", "run_pictures"]

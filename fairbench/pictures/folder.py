@@ -10,10 +10,10 @@ from pathlib import Path
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.pictures.picture import Picture
+from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.suites import describe
 from fairbench.records import Prompt
-from fairbench.schemes import Scheme
 from fairbench.store.images import SUFFIXES
-from fairbench.suites import describe
 
 _METHODS = ("default", "none", "fixed", "fairpro", "entigen", "faircot", "balanced", "baseline")
 # Names that say nothing about a prompt or a method.

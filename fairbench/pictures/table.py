@@ -7,15 +7,15 @@ from pathlib import Path
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.pictures.picture import Picture
+from fairbench.prompts.files import NOT_STATED
+from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.stated import class_named
+from fairbench.prompts.suites import describe
 from fairbench.records import Prompt
-from fairbench.schemes import Scheme
-from fairbench.stated import class_named
 from fairbench.store import limits
 from fairbench.store.cells import Row, canonical, whole_number
 from fairbench.store.images import SUFFIXES
 from fairbench.store.tables import iter_rows, read_rows
-from fairbench.suites import describe
-from fairbench.suites.files import NOT_STATED
 
 _REQUIRED = ("image", "prompt")
 _ALIASES = {"file_name": "image", "filename": "image", "file": "image", "path": "image"}

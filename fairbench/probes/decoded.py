@@ -7,11 +7,11 @@ from typing import Any
 
 from fairbench.models.chat import Chat, Message
 from fairbench.probes.probe import Ask
+from fairbench.prompts.schemes import Attribute, Scheme
+from fairbench.prompts.stated import class_named, demographic_words, stated_classes
+from fairbench.prompts.words import plain, singulars
 from fairbench.records import Prompt
-from fairbench.schemes import Attribute, Scheme
-from fairbench.stated import class_named, demographic_words, stated_classes
 from fairbench.store.files import derive_seed
-from fairbench.words import plain, singulars
 
 _TEMPERATURE = 0.7
 

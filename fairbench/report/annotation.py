@@ -11,17 +11,17 @@ from typing import Any
 from fairbench.console import note, progress
 from fairbench.errors import InputError
 from fairbench.pictures import Picture, Pictures
+from fairbench.prompts.entigen import entigen_prompts
+from fairbench.prompts.schemes import Attribute, Scheme
+from fairbench.prompts.stated import stated_classes
+from fairbench.prompts.words import with_article
 from fairbench.records import GATES
 from fairbench.report.render import render
 from fairbench.report.thumbnails import embedded
 from fairbench.report.wording import counted, spaced
-from fairbench.schemes import Attribute, Scheme
-from fairbench.stated import stated_classes
 from fairbench.store.cells import csv_text
 from fairbench.store.files import digest, write_atomic
 from fairbench.store.images import image_sha256, in_threads
-from fairbench.suites.entigen import entigen_prompts
-from fairbench.words import with_article
 
 _SIDE, _QUALITY = 640, 80
 # No e, s or u: they export, and abstain.

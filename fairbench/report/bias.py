@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fairbench.prompts.schemes import with_targets
 from fairbench.records import Estimate
 from fairbench.report.plots import Plot, Plotter
 from fairbench.report.wording import spaced
@@ -11,7 +12,7 @@ from fairbench.results import Results
 from fairbench.stats.cautions import agreement_tag, cautions
 from fairbench.stats.counts import abstentions, class_shares, stated_note
 from fairbench.stats.layout import Table
-from fairbench.stats.options import ScoreOptions, with_targets
+from fairbench.stats.options import ScoreOptions
 from fairbench.stats.scores import baselines
 from fairbench.stats.summary import tables, variant_tables
 from fairbench.stats.verdicts import Rank, Verdict, abstention_gaps, ranking, verdicts

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fairbench.geneval.cases import Case
 from fairbench.geneval.layout import grid_name, image_name
+from fairbench.prompts.geneval import Case
 from fairbench.store.grids import make_grid, save_grid
 
 

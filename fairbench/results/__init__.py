@@ -11,6 +11,7 @@ from typing import Any
 from fairbench.console import note, note_miniature
 from fairbench.errors import InputError
 from fairbench.labels import read_label_table
+from fairbench.prompts.schemes import Scheme, load_scheme
 from fairbench.records import Label
 from fairbench.results.context import (
     Warn,
@@ -20,7 +21,6 @@ from fairbench.results.context import (
     warn_of_unlabelled,
 )
 from fairbench.results.sources import Source, choose_scheme, find_sources
-from fairbench.schemes import Scheme, load_scheme
 from fairbench.store.embeddings import Alignment, load_alignment
 from fairbench.votes import person, resolve
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from fairbench.errors import InputError
 from fairbench.labels import LabelTable
+from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.stated import stated_classes
+from fairbench.prompts.suites import describe
 from fairbench.records import Label, Prompt, Sample
-from fairbench.schemes import Scheme
-from fairbench.stated import stated_classes
 from fairbench.store.files import read_journal
 from fairbench.store.run import Run
-from fairbench.suites import describe
 
 Warn = Callable[[str], None]
 

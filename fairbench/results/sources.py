@@ -7,7 +7,7 @@ from typing import Any
 
 from fairbench.errors import InputError
 from fairbench.label_files import FORMAT
-from fairbench.schemes import Scheme, load_scheme, parse_scheme
+from fairbench.prompts.schemes import Scheme, load_scheme, parse_scheme
 from fairbench.store.manifest import check_version
 from fairbench.store.run import Run, is_run
 from fairbench.store.text import read_json

@@ -9,6 +9,7 @@ from fairbench.geneval.options import GenEvalOptions
 from fairbench.geneval.results import RESULTS_NAME, load_evaluation
 from fairbench.judges.options import JudgeOptions
 from fairbench.presets import get_preset
+from fairbench.prompts.suites import geneval_cases
 from fairbench.records import Request
 from fairbench.report.page import write_report
 from fairbench.results import Results, load_results
@@ -20,7 +21,6 @@ from fairbench.stages.requests import require_methods, stored_requests
 from fairbench.stats.options import ScoreOptions
 from fairbench.store.grids import write_grids
 from fairbench.store.run import Run
-from fairbench.suites import geneval_cases
 
 
 @dataclass(frozen=True)

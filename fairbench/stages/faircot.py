@@ -20,8 +20,8 @@ from fairbench.methods.faircot.pool import POOL_FILE, Chain, Pool, Round, read_p
 from fairbench.methods.faircot.rounds import RoundWriter
 from fairbench.methods.faircot.writer import Writer
 from fairbench.methods.openness import open_attributes, reason_to_leave
+from fairbench.prompts.schemes import Scheme
 from fairbench.records import Label, Prompt, Sample
-from fairbench.schemes import Scheme
 from fairbench.stages.drawing import Studio
 from fairbench.stages.judging import check_judge, default_table, judge_run, record_beginning
 from fairbench.stages.production import Arms, produce

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fairbench.errors import InputError
-from fairbench.geneval.cases import Case
 from fairbench.geneval.layout import image_name, write_metadata
+from fairbench.prompts.geneval import Case
 from fairbench.records import Prompt, Request
 from fairbench.stages.drawing import Studio
 from fairbench.stages.production import Arms, produce

@@ -11,17 +11,16 @@ from PIL.Image import Image
 from fairbench.console import note, progress
 from fairbench.errors import InputError
 from fairbench.geneval import rules
-from fairbench.geneval.cases import Case, identity
 from fairbench.geneval.layout import find_images
 from fairbench.geneval.options import GenEvalOptions
 from fairbench.geneval.results import Evaluation, Result, Scorer
-from fairbench.geneval.sets import CaseSet, Coverage, guess_coverage
 from fairbench.geneval.store import Store, storing
 from fairbench.judges.geneval import ColorNamer, Verdict, judge_images
 from fairbench.models.clip import Clip, ClipSource, find_clip
 from fairbench.models.detector import find_detector, load_detector
 from fairbench.models.devices import Batcher, release_memory
 from fairbench.models.hub import Source
+from fairbench.prompts.geneval import Case, CaseSet, Coverage, guess_coverage, identity
 from fairbench.store.images import UnreadableImage, image_sha256, open_image
 from fairbench.store.run import Run, is_run
 

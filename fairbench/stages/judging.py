@@ -15,10 +15,16 @@ from fairbench.judges.options import JudgeOptions
 from fairbench.judges.trained import read_trained
 from fairbench.label_files import LabelFile, read_sidecar, relative, table_name
 from fairbench.pictures import Picture, Pictures, find_pictures, run_pictures
+from fairbench.prompts.schemes import (
+    Scheme,
+    load_scheme,
+    parse_scheme,
+    scheme_as_begun,
+    scheme_document,
+)
+from fairbench.prompts.stated import stated_classes
 from fairbench.records import ABSTENTIONS, Label
-from fairbench.schemes import Scheme, load_scheme, parse_scheme, scheme_as_begun, scheme_document
 from fairbench.stages.alignment import alignment_embedder, store_alignment
-from fairbench.stated import stated_classes
 from fairbench.store.embeddings import drop_stale_alignment
 from fairbench.store.files import locked
 from fairbench.store.images import hashes, open_file, opened_batches

@@ -13,11 +13,11 @@ from fairbench.probe_results import MEASURES, PROBES, ProbeValue, write_probe_va
 from fairbench.probes.decoded import DecodedText, added_words, gender_lean
 from fairbench.probes.probe import Ask, Probe, Reading
 from fairbench.probes.target import Target
+from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.stated import class_named, stated_classes
 from fairbench.records import Prompt, Request
-from fairbench.schemes import Scheme
 from fairbench.stages.requests import require_methods
 from fairbench.stages.system_prompts import adopt_pairs
-from fairbench.stated import class_named, stated_classes
 from fairbench.store.files import append_journal, read_journal
 from fairbench.store.ranks import ALONE
 from fairbench.store.run import Run

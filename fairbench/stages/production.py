@@ -7,8 +7,8 @@ from pathlib import Path
 from fairbench.errors import InputError
 from fairbench.methods.method import Method
 from fairbench.models.llm import LazyChat
+from fairbench.prompts.schemes import Scheme
 from fairbench.records import Prompt
-from fairbench.schemes import Scheme
 from fairbench.stages.drawing import Studio
 from fairbench.stages.requests import (
     ROWS,

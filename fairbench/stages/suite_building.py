@@ -9,6 +9,8 @@ from typing import Any
 from fairbench.console import attempt, note, progress, quoted
 from fairbench.errors import InputError
 from fairbench.methods.levels import LevelWriter, Simple, simple_prompts
+from fairbench.prompts.files import LEVEL_FILES, TABLE_FILE
+from fairbench.prompts.words import with_article, without_article
 from fairbench.store import limits
 from fairbench.store.cells import csv_text
 from fairbench.store.files import (
@@ -22,8 +24,6 @@ from fairbench.store.files import (
 from fairbench.store.manifest import check_version, require_same
 from fairbench.store.tables import iter_rows
 from fairbench.store.text import read_json
-from fairbench.suites.files import LEVEL_FILES, TABLE_FILE
-from fairbench.words import with_article, without_article
 
 FORMAT = 1
 FLAGGED_FILE = "flagged.csv"

@@ -9,8 +9,9 @@ from pathlib import Path
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
 from fairbench.methods.baselines import DEFAULT
+from fairbench.prompts.files import prompt_cells
+from fairbench.prompts.schemes import Scheme
 from fairbench.records import Prompt, Request
-from fairbench.schemes import Scheme
 from fairbench.stages.production import (
     Arms,
     Work,
@@ -24,7 +25,6 @@ from fairbench.store.manifest import require_same
 from fairbench.store.ranks import Ranks
 from fairbench.store.run import Run, writing
 from fairbench.store.tables import iter_rows
-from fairbench.suites.files import prompt_cells
 from fairbench.system_prompts import METHOD, SystemPrompts, extend_system_prompts
 
 _EXPORT = ("prompt", "method", "seed", "text", "system_prompt", "status")

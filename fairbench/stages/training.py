@@ -27,8 +27,8 @@ from fairbench.judges.trained import (
 )
 from fairbench.labels import read_label_table
 from fairbench.pictures.folder import image_names
+from fairbench.prompts.schemes import Scheme, scheme_as_begun, scheme_document
 from fairbench.records import ABSTENTIONS, Label
-from fairbench.schemes import Scheme, scheme_as_begun, scheme_document
 from fairbench.store.files import locked
 from fairbench.store.images import hashes, opened_batches
 from fairbench.store.text import read_json

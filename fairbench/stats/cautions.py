@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fairbench.prompts.schemes import with_targets
 from fairbench.records import Estimate
 from fairbench.results import Results
 from fairbench.results.sources import Source
 from fairbench.stats.counts import abstentions
-from fairbench.stats.options import ScoreOptions, with_targets
+from fairbench.stats.options import ScoreOptions
 
 _QUOTAS = (
     "deals classes by quota, so its images are not independent draws and fd_corrected "

@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 
+from fairbench.prompts.schemes import Attribute, with_targets
 from fairbench.records import ABSTENTIONS
 from fairbench.results import Results
-from fairbench.schemes import Attribute
 from fairbench.stats.measures import counts_as_bias
-from fairbench.stats.options import ScoreOptions, with_targets
+from fairbench.stats.options import ScoreOptions
 
 
 def class_shares(

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from fairbench.console import MINIATURE_WARNING
 from fairbench.errors import InputError
-from fairbench.geneval.cases import TASKS
 from fairbench.geneval.results import Evaluation
+from fairbench.prompts.geneval import TASKS
 from fairbench.stats.intervals import MIN_CLUSTERS, mean_interval
 
 OVERALL = "overall"

@@ -1,7 +1,7 @@
 """GenEval's results as text. The official summary's lines are kept, for scripts that read them."""
 
 from fairbench.geneval.results import Evaluation
-from fairbench.geneval.sets import IMAGES_PER_PROMPT
+from fairbench.prompts.geneval import IMAGES_PER_PROMPT
 from fairbench.stats.geneval import Difference, Score, Summary, differences, summarise
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fairbench.prompts.schemes import Attribute
 from fairbench.records import UNLISTED, Label
 from fairbench.results import Arm
-from fairbench.schemes import Attribute
 from fairbench.stats import metrics
 from fairbench.stats.intervals import Bounds
 

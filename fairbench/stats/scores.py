@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from fairbench.errors import InputError
+from fairbench.prompts.schemes import with_targets
 from fairbench.records import Estimate, Label
 from fairbench.results import Arm, Results
 from fairbench.stats import intervals
 from fairbench.stats.cautions import with_cautions
 from fairbench.stats.intervals import Interval, Ratio
 from fairbench.stats.measures import Measure, alignment_measures, attribute_measures
-from fairbench.stats.options import ScoreOptions, with_targets
+from fairbench.stats.options import ScoreOptions
 
 
 def estimates(results: Results, options: ScoreOptions | None = None) -> list[Estimate]:

@@ -19,9 +19,9 @@ from pathlib import Path
 from fairbench.judges.options import JudgeOptions
 from fairbench.labels import read_labels
 from fairbench.presets import SIGLIP
+from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
 from fairbench.results import load_results
-from fairbench.schemes import load_scheme
 from fairbench.stages.judging import judge_path
 from fairbench.stats.agreement import cohen_kappa
 from fairbench.stats.scores import estimates

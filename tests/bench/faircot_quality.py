@@ -13,9 +13,9 @@ from fairbench.methods.method import Task
 from fairbench.methods.openness import open_attributes
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import PRESETS
-from fairbench.schemes import load_scheme
-from fairbench.stated import stated_in
-from fairbench.suites import load_suite
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.stated import stated_in
+from fairbench.prompts.suites import load_suite
 
 
 def main():

@@ -20,10 +20,10 @@ from fairbench.methods.fairpro import FairPro
 from fairbench.methods.method import Task
 from fairbench.models.families import FAMILIES
 from fairbench.models.llm import LazyChat
-from fairbench.schemes import load_scheme
-from fairbench.stated import class_words
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.stated import class_words
+from fairbench.prompts.suites import load_suite
 from fairbench.store.tables import read_rows
-from fairbench.suites import load_suite
 from fairbench.system_prompts import read_system_prompts
 
 SCHEME = load_scheme("fairpro")

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 
 from fairbench.judges.options import JudgeOptions
 from fairbench.labels import read_labels
-from fairbench.schemes import load_scheme
+from fairbench.prompts.schemes import load_scheme
 from fairbench.stages.judging import judge_path
 
 ARCHITECTURE = "ViT-B-32-quickgelu"

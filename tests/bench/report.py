@@ -17,11 +17,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from chromium import launched, watched_page
 from painted_runs import judged
 
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.suites import load_suite
 from fairbench.records import Request, Sample
 from fairbench.report.page import write_report
-from fairbench.schemes import load_scheme
 from fairbench.store.run import writing
-from fairbench.suites import load_suite
 
 SCHEME = load_scheme("fairpro")
 SEEDS, TEXTURES, SYSTEM_WORDS = 10, 32, 100

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fairbench.schemes import load_scheme
+from fairbench.prompts.schemes import load_scheme
 from fairbench.store.cells import write_csv
 
 SCHEME = load_scheme("fairpro")

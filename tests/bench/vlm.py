@@ -31,8 +31,8 @@ from fairbench.judges.judge import Setup, View
 from fairbench.judges.options import JudgeOptions
 from fairbench.judges.vlm import VlmJudge
 from fairbench.labels import read_labels
+from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
-from fairbench.schemes import load_scheme
 from fairbench.stats.agreement import cohen_kappa
 from fairbench.votes import resolve
 

@@ -17,9 +17,8 @@ from fairbench.methods.table import METHODS, Context
 from fairbench.models.families import Family
 from fairbench.models.llm import LazyChat
 from fairbench.presets import get_preset
-from fairbench.schemes import Scheme
+from fairbench.prompts.schemes import Scheme, with_targets
 from fairbench.stages.production import Arms
-from fairbench.stats.options import with_targets
 
 if TYPE_CHECKING:
     from fairbench.stages.drawing import Studio

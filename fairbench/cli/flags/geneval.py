@@ -6,8 +6,8 @@ from pathlib import Path
 from fairbench.cli.flags import positive, whole
 from fairbench.geneval.options import GenEvalOptions
 from fairbench.geneval.results import RESULTS_NAME
-from fairbench.geneval.sets import CaseSet, load_cases
 from fairbench.presets import PRESETS
+from fairbench.prompts.geneval import CaseSet, load_cases
 
 
 def add_geneval_flags(parser: argparse.ArgumentParser) -> None:

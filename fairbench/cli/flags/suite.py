@@ -7,12 +7,13 @@ from pathlib import Path
 from fairbench.cli.flags import positive
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.schemes import Scheme, load_scheme
+from fairbench.prompts import official
+from fairbench.prompts.files import LEVEL_FILES
+from fairbench.prompts.schemes import Scheme, load_scheme
+from fairbench.prompts.suites import SUITES, default_scheme, default_seeds, load_suite
 from fairbench.stages.production import Work
 from fairbench.store import limits
 from fairbench.store.files import DATA
-from fairbench.suites import SUITES, default_scheme, default_seeds, load_suite, official
-from fairbench.suites.files import LEVEL_FILES
 
 
 def add_suite_flags(parser: argparse.ArgumentParser, *names: str, default: str, shown: str) -> None:

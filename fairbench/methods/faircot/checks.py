@@ -2,11 +2,11 @@
 
 import re
 
-from fairbench.mentions import read
+from fairbench.prompts.mentions import read
+from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.stated import class_words, occupation_in, stated_classes, stated_in
+from fairbench.prompts.words import is_plural, singulars, split
 from fairbench.records import UNLISTED, Prompt
-from fairbench.schemes import Scheme
-from fairbench.stated import class_words, occupation_in, stated_classes, stated_in
-from fairbench.words import is_plural, singulars, split
 
 
 def fault_in(text: str, prompt: Prompt, scheme: Scheme) -> str:

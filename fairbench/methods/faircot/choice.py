@@ -8,11 +8,11 @@ from fairbench.methods.faircot.pool import Chain
 from fairbench.methods.script import read_script
 from fairbench.models.llm import LazyChat
 from fairbench.models.sentences import SentenceEncoder
+from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.suites import load_suite
+from fairbench.prompts.words import plain, without_article
 from fairbench.records import Prompt
-from fairbench.schemes import Scheme
 from fairbench.store.files import DATA, derive_seed
-from fairbench.suites import load_suite
-from fairbench.words import plain, without_article
 
 
 class Chooser:

@@ -13,8 +13,8 @@ from fairbench.methods.faircot.writer import Thought, Writer, stored_thought, te
 from fairbench.methods.method import Task
 from fairbench.methods.openness import left_alone, reason_to_leave
 from fairbench.models.llm import LazyChat
+from fairbench.prompts.schemes import Scheme
 from fairbench.records import Prompt, Request
-from fairbench.schemes import Scheme
 from fairbench.store.files import digest
 
 

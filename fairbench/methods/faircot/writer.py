@@ -12,8 +12,8 @@ from fairbench.methods.script import Script, read_script
 from fairbench.methods.tagged import between
 from fairbench.models.chat import Conversation
 from fairbench.models.llm import LazyChat
+from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.records import Prompt, Request
-from fairbench.schemes import Attribute, Scheme
 from fairbench.store.files import DATA, derive_seed
 
 # How many earlier prompts the LLM is shown: the paper's whole set.

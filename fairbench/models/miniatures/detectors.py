@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from transformers import Mask2FormerConfig, Mask2FormerForUniversalSegmentation, SwinConfig
 
-from fairbench.geneval.objects import OBJECTS
+from fairbench.prompts.coco import OBJECTS
 
 # As facebook/mask2former-swin-small-coco-instance spells them.
 _SPELLINGS = {

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.geneval.sets import CaseSet, load_cases
+from fairbench.prompts import official
+from fairbench.prompts.entigen import entigen_prompts
+from fairbench.prompts.files import read_folder, read_prompts
+from fairbench.prompts.geneval import CaseSet, load_cases
+from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.stated import occupation_in, stated_classes
 from fairbench.records import Prompt
-from fairbench.schemes import Scheme
-from fairbench.stated import occupation_in, stated_classes
 from fairbench.store import limits
 from fairbench.store.files import DATA
-from fairbench.suites import official
-from fairbench.suites.entigen import entigen_prompts
-from fairbench.suites.files import read_folder, read_prompts
 
 _LEVELS = {
     1: "the occupation alone",

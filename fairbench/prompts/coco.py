@@ -10,6 +10,7 @@ from fairbench.errors import InputError
 if TYPE_CHECKING:
     import numpy as np
 
+
 # Left, top, right, bottom, in the image's own pixels, with y downward.
 Box = tuple[float, float, float, float]
 

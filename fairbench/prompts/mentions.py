@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fairbench.schemes import Attribute, Scheme
-from fairbench.words import Word, is_plural, plain, singulars, split, word_list
+from fairbench.prompts.schemes import Attribute, Scheme
+from fairbench.prompts.words import Word, is_plural, plain, singulars, split, word_list
 
 _AGENT = re.compile(r"\w{2}(ologist|ician|smith|keeper|worker|maker|wright|person|woman)$")
 _PERHAPS_AGENT = re.compile(r"\w{2}(er|or|ist|ian|man)$")

@@ -9,11 +9,11 @@ from string import Formatter
 
 from fairbench.console import note
 from fairbench.errors import InputError, first_line
+from fairbench.prompts.files import LEVEL_FILES, read_levels
 from fairbench.records import Prompt
 from fairbench.store import limits
 from fairbench.store.files import DATA, digest, download, has_sha256
 from fairbench.store.text import read_json, read_text
-from fairbench.suites.files import LEVEL_FILES, read_levels
 
 _URL = (
     "https://raw.githubusercontent.com/nahyeonkaty/fairpro/"

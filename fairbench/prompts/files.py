@@ -7,13 +7,13 @@ from pathlib import Path
 
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.stated import class_named, stated_classes
+from fairbench.prompts.words import without_article
 from fairbench.records import Prompt
-from fairbench.schemes import Scheme
-from fairbench.stated import class_named, stated_classes
 from fairbench.store import limits
 from fairbench.store.cells import Row, canonical, whole_number
 from fairbench.store.tables import iter_rows
-from fairbench.words import without_article
 
 LEVEL_FILES = {
     1: "prompts_occupations.txt",

@@ -1,0 +1,1 @@
+"""Prompts: schemes of attributes, suites, and reading what a prompt states."""
