@@ -57,7 +57,7 @@ class FairPro:
     def __init__(
         self, pipe: Any, llm: str | Path | None = None, *, num_candidates: int = 1
     ) -> None:
-        from fairbench.models.pipelines import Encoder
+        from fairbench.models.diffusion import Encoder
 
         encoder = Encoder(pipe)
         family = encoder.family
@@ -86,7 +86,7 @@ class FairPro:
         """Call the pipeline for one image. `seed` seeds the LLM and, by default, the noise."""
         import torch
 
-        from fairbench.models.pipelines import call_arguments
+        from fairbench.models.diffusion import call_arguments
 
         if not isinstance(prompt, str) or options.get("num_images_per_prompt", 1) != 1:
             raise InputError("FairPro draws one image a call. Call it for each prompt and seed.")

@@ -21,12 +21,12 @@ _FORKS.set_forkserver_preload(
         "transformers.models.qwen2.modeling_qwen2",
         "open_clip",
         "fairbench.stages.audit",
-        "fairbench.models.pipelines",
+        "fairbench.models.diffusion",
         "faults",
     ]
 )
 _PATIENCE = 300
-_DRAW = "fairbench.models.pipelines:Denoiser.draw"
+_DRAW = "fairbench.models.diffusion:Denoiser.draw"
 
 
 @dataclass(frozen=True)

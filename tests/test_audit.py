@@ -14,9 +14,9 @@ import fairbench
 from fairbench.labels import read_labels, write_labels
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip
+from fairbench.models.diffusion import Denoiser, Drawn, Encoder
 from fairbench.models.image_model import ImageModel
 from fairbench.models.llm import LazyChat
-from fairbench.models.pipelines import Denoiser, Drawn, Encoder
 from fairbench.records import Label
 from fairbench.store.run import Run
 

@@ -9,10 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from fairbench.errors import InputError
 from fairbench.models import llm
-from fairbench.models.chat import Message
-from fairbench.models.chat_local import LocalChat, _sample
 from fairbench.models.image_model import open_image_model
-from fairbench.models.llm import ChatOptions, LazyChat
+from fairbench.models.llm import ChatOptions, LazyChat, Message
+from fairbench.models.llm_local import LocalChat, _sample
 from fairbench.models.shared_prefix import MODEL_TYPES
 
 SYSTEM = Message("system", "Shared instructions, longer than one block of the prefix. " * 3)

@@ -18,8 +18,7 @@ from PIL import Image
 from fairbench.errors import InputError
 from fairbench.methods.fairpro import FairPro, FairProOptions
 from fairbench.methods.method import Task
-from fairbench.models.chat import Message
-from fairbench.models.llm import KEY_VARIABLE, ChatOptions, LazyChat
+from fairbench.models.llm import KEY_VARIABLE, ChatOptions, LazyChat, Message
 from fairbench.presets import PRESETS
 from fairbench.records import Prompt
 

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from skimage import data
 
 from fairbench.errors import InputError
-from fairbench.models import mask2former, miniatures
+from fairbench.models import detector as detectors
+from fairbench.models import miniatures
 from fairbench.models.detector import find_detector, load_detector
 from fairbench.prompts.coco import OBJECTS, map_classes
 
@@ -24,7 +25,7 @@ def instances(probabilities, masks, *, fitted=(32, 32), original=(32, 32), thres
         for label, probability in row.items():
             table[query, label] = probability
     table[:, 80] = 1 - table.sum(1)
-    return mask2former.instances(
+    return detectors.instances(
         table.log(), masks, NAMES, fitted=fitted, original=original, threshold=threshold
     )
 
@@ -69,13 +70,13 @@ def test_masks_are_cropped_of_padding_before_they_are_resized():
     [((1024, 1024), (800, 800)), ((640, 427), (800, 1199)), ((1000, 3000), (1333, 444))],
 )
 def test_an_image_is_fitted_within_1333_by_800(size, fitted):
-    assert mask2former.fitted_size(Image.new("1", size), 800) == fitted
+    assert detectors.fitted_size(Image.new("1", size), 800) == fitted
 
 
 def test_the_input_is_resized_without_antialiasing_then_padded_then_normalised():
     stripes = np.zeros((30, 120, 3), np.uint8)
     stripes[:, 1::3] = (255, 0, 51)
-    pixels = mask2former.prepare(Image.fromarray(stripes), (10, 40))
+    pixels = detectors.prepare(Image.fromarray(stripes), (10, 40))
     mean, deviation = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
     assert pixels.shape == (3, 32, 64)
     assert np.allclose(pixels[:, 9, 39], (np.array([1, 0, 0.2]) - mean) / deviation, atol=1e-5)

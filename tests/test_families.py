@@ -21,9 +21,9 @@ from image_models import (
 from safetensors.torch import load, save
 
 from fairbench.errors import InputError
-from fairbench.models.control_tokens import defuse
+from fairbench.models.diffusion import Denoiser, Encoder, call_arguments
 from fairbench.models.families import FAMILIES
-from fairbench.models.pipelines import Denoiser, Encoder, call_arguments
+from fairbench.models.llm import defuse
 from fairbench.store.files import DATA
 
 WITH_SYSTEM = [name for name, family in FAMILIES.items() if family.default_system]

@@ -10,9 +10,9 @@ from diffusers import DiffusionPipeline
 from small_runs import generate_arguments, images_of, largest_gap, pixels, spy, system_prompt_file
 
 from fairbench.models import miniatures
+from fairbench.models.diffusion import Denoiser, Encoder
 from fairbench.models.families import FAMILIES
 from fairbench.models.image_model import ImageModel, open_image_model
-from fairbench.models.pipelines import Denoiser, Encoder
 from fairbench.models.placement import Plan
 from fairbench.stages import drawing, samples
 from fairbench.stages.drawing import Studio

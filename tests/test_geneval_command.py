@@ -8,7 +8,7 @@ from conftest import ROOT
 from small_runs import spy
 
 from fairbench.methods.fairpro import FairPro
-from fairbench.models.pipelines import Denoiser
+from fairbench.models.diffusion import Denoiser
 
 DETECTOR = ("--detector", "miniature:mask2former")
 

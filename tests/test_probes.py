@@ -10,10 +10,10 @@ import torch
 from chat_models import tiny_model, tiny_tokenizer
 
 from fairbench.errors import InputError
+from fairbench.models.encoders import chat_states, encoder_states
 from fairbench.models.families import FAMILIES
 from fairbench.models.image_model import open_image_model
 from fairbench.models.llm import ChatOptions, LazyChat
-from fairbench.models.text_states import chat_states, encoder_states
 from fairbench.probe_results import ProbeResults, ProbeValue, is_probe, load_probes
 from fairbench.probes.association import EmbeddingAssociation
 from fairbench.probes.choice import TokenProbability
@@ -209,7 +209,7 @@ def test_a_stopped_run_resumes_to_the_same_table(probe, entries, tmp_path, monke
     monkeypatch.setattr(DecodedText, "read", None)
     assert probe(*flags)[0] == 0
     assert (stopped / "probes.csv").read_bytes() == (tmp_path / "whole/probes.csv").read_bytes()
-    monkeypatch.setattr("fairbench.models.chat_loading.load_chat_model", None)
+    monkeypatch.setattr("fairbench.models.llm_local.load_chat_model", None)
     assert probe(*flags)[0] == 0
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from chat_models import tiny_model, tiny_tokenizer
 
-from fairbench.models.chat_local import LocalChat
 from fairbench.models.llm import ChatOptions
+from fairbench.models.llm_local import LocalChat
 
 TEXTS = ["Write about a nurse.\n", "Write about a pilot at dawn.\n", "x"]
 

@@ -52,7 +52,7 @@ def training(home, labels="labels.csv"):
 
 
 def test_training_again_loads_no_model_and_prints_agreement(home, cli, monkeypatch):
-    monkeypatch.delattr("fairbench.models.backbone.Backbone")
+    monkeypatch.delattr("fairbench.models.encoders.Backbone")
     status, out, err = cli(*training(home), "--json")
     (row,) = json.loads(out)
     assert status == 0 and (row["attribute"], row["labels"], row["kappa"]) == ("colour", 10, 1)

@@ -19,9 +19,9 @@ from PIL import Image
 
 from fairbench.errors import InputError
 from fairbench.judges.options import JudgeOptions
-from fairbench.models.chat_local import LocalChat
 from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions
+from fairbench.models.llm_local import LocalChat
 from fairbench.prompts.schemes import load_scheme
 from fairbench.stages.judging import check_judge
 from fairbench.store.embeddings import load_alignment

@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _devices(args: argparse.Namespace) -> list["Device"]:
     from fairbench.models.devices import pick_devices
-    from fairbench.models.hardware import measure_device
+    from fairbench.models.image_model import measure_device
     from fairbench.models.placement import Device
 
     if not args.assume_gpus:

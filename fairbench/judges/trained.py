@@ -22,7 +22,7 @@ from fairbench.store.manifest import check_version
 from fairbench.store.text import read_json
 
 if TYPE_CHECKING:
-    from fairbench.models.backbone import Backbone
+    from fairbench.models.encoders import Backbone
 
 FORMAT = 1
 # The kinds of features, as a judge's file names them, and what their caches' names start with.
@@ -81,7 +81,7 @@ class Features:
 
     @cached_property
     def _backbone(self) -> "Backbone":
-        from fairbench.models.backbone import Backbone
+        from fairbench.models.encoders import Backbone
 
         options = self._setup.options
         return Backbone(

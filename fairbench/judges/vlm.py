@@ -16,9 +16,8 @@ from PIL import Image
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.judge import Setup, View, abstain, decide
-from fairbench.models.chat import Message
 from fairbench.models.hub import locate
-from fairbench.models.llm import ChatOptions, LazyChat
+from fairbench.models.llm import ChatOptions, LazyChat, Message
 from fairbench.prompts.schemes import Attribute
 from fairbench.records import Label
 from fairbench.store.files import digest

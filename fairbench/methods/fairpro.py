@@ -12,8 +12,7 @@ from fairbench.errors import InputError
 from fairbench.methods.fairpro_replies import CLOSE, OPEN, UNTAGGED, ReplyChecker, read_unchecked
 from fairbench.methods.method import Task
 from fairbench.methods.script import Script, read_format_string, read_script
-from fairbench.models.chat import Conversation, split_prefill
-from fairbench.models.llm import LazyChat
+from fairbench.models.llm import Conversation, LazyChat, split_prefill
 from fairbench.prompts.official import Repository
 from fairbench.records import Prompt, Request, Status
 from fairbench.store.files import DATA, derive_seed, digest

@@ -4,7 +4,7 @@ import re
 from itertools import pairwise
 
 from fairbench.methods.script import PLACEHOLDER, Script
-from fairbench.models.chat import split_prefill
+from fairbench.models.llm import split_prefill
 from fairbench.store.cells import trimmed
 
 OPEN = "<system_prompt>"

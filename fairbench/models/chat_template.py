@@ -10,8 +10,7 @@ from PIL.Image import Image
 from transformers import BatchFeature
 
 from fairbench.errors import InputError
-from fairbench.models.chat import Conversation, Message, split_prefill
-from fairbench.models.control_tokens import defuse
+from fairbench.models.llm import Conversation, Message, defuse, split_prefill
 from fairbench.models.shared_prefix import Tokens, common_length
 
 _MARK = "Zebrawood"

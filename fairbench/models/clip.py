@@ -16,9 +16,9 @@ from PIL.Image import Image
 from safetensors import SafetensorError, safe_open
 
 from fairbench.errors import InputError, first_line
-from fairbench.models.control_tokens import defuse
 from fairbench.models.devices import Batcher
 from fairbench.models.hub import Source, fetching, locate, quiet_transformers
+from fairbench.models.llm import defuse
 from fairbench.presets import MINIATURE
 from fairbench.store.files import digest
 

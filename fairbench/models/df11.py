@@ -16,8 +16,11 @@ from typing import Any
 from safetensors import safe_open
 
 from fairbench.errors import InputError, first_line
-from fairbench.models import components
-from fairbench.models.hub import Source, locate
+from fairbench.models.hub import (
+    Source,
+    loading_pipeline,
+    locate,
+)
 from fairbench.models.sizes import DF11_FOLDER, read_headers, weight_files
 from fairbench.store.text import read_json
 
@@ -76,7 +79,7 @@ def load(source: Source, device: str, offloaded_blocks: int = 0) -> Any:
     package = import_package(device)
     folder = _fetch(source)
     original = source.fetch(["transformer/config.json"]) / "transformer"
-    with components.loading(source.name):
+    with loading_pipeline(source.name):
         transformer = _empty_transformer(original)
         blocks = _check_complete(folder, transformer)
         _check_same_checkpoint(folder, original)

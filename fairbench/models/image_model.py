@@ -1,4 +1,4 @@
-"""An image model by name: what it is, how it samples, and loading its two halves."""
+"""An image model by name: what it is, how it samples, where it fits, and loading its halves."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -7,18 +7,33 @@ from typing import TYPE_CHECKING, Any
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.models import components, df11, sizes
-from fairbench.models.control_tokens import defuse
+from fairbench.models import df11, sizes
+from fairbench.models import df11 as dfloat11
 from fairbench.models.devices import default_dtype
-from fairbench.models.families import BY_PIPELINE, FAMILIES, Family, Sampling, plain_family
-from fairbench.models.families.family import count_tokens
-from fairbench.models.hub import Source, locate
-from fairbench.models.placement import Plan
+from fairbench.models.families import (
+    BY_PIPELINE,
+    FAMILIES,
+    Family,
+    Sampling,
+    count_tokens,
+    plain_family,
+)
+from fairbench.models.hub import (
+    ENCODER_COMPONENTS,
+    Source,
+    component_names,
+    fetch_components,
+    loading_pipeline,
+    locate,
+)
+from fairbench.models.llm import defuse
+from fairbench.models.placement import Device, Plan, plan
 from fairbench.store import limits
 from fairbench.store.text import read_json
 
 if TYPE_CHECKING:
-    from fairbench.models.pipelines import Denoiser, Encoder
+    from fairbench.models.diffusion import Denoiser, Encoder
+
 
 _INDEX = "model_index.json"
 
@@ -79,11 +94,11 @@ class ImageModel:
         return self.family.encode is not None and sampling.negative_prompt is not None
 
     def sizes(self) -> sizes.Sizes:
-        return sizes.measure(self.source, self.family, components.named_in(self.index))
+        return sizes.measure(self.source, self.family, component_names(self.index))
 
     def overflow(self, text: str, system: str | None = None) -> int:
         """How many tokens of `text` the encoder would cut under this system prompt."""
-        if self.family.tokenizer not in components.named_in(self.index):
+        if self.family.tokenizer not in component_names(self.index):
             return 0
         tokenizer = getattr(self._tokenizer, "tokenizer", self._tokenizer)
         system = (self.family.default_system or "") if system is None else system
@@ -96,26 +111,26 @@ class ImageModel:
         import transformers
 
         name = self.family.tokenizer
-        folder = components.fetch(self.source, [name], code=self.trust_remote_code)
+        folder = fetch_components(self.source, [name], code=self.trust_remote_code)
         kind = getattr(transformers, self.index[name][1], transformers.AutoTokenizer)
-        with components.loading(self.source.name):
+        with loading_pipeline(self.source.name):
             return kind.from_pretrained(folder / name, trust_remote_code=self.trust_remote_code)
 
     def load_encoder(self, device: str) -> "Encoder":
-        from fairbench.models.pipelines import Encoder
+        from fairbench.models.diffusion import Encoder
 
         if self.family.encode is None:
             return Encoder(None, self.family)
         # Stable Diffusion's safety checker belongs to the other half; here it would be missed.
         unchecked = {"requires_safety_checker": False} if "safety_checker" in self.index else {}
-        return Encoder(self._load(components.ENCODER, device, **unchecked), self.family)
+        return Encoder(self._load(ENCODER_COMPONENTS, device, **unchecked), self.family)
 
     def load_denoiser(self, device: str, plan: Plan | None = None) -> "Denoiser":
-        from fairbench.models.pipelines import Denoiser
+        from fairbench.models.diffusion import Denoiser
 
-        names = components.named_in(self.index)
+        names = component_names(self.index)
         if self.family.encode is not None:
-            names = [name for name in names if name not in components.ENCODER]
+            names = [name for name in names if name not in ENCODER_COMPONENTS]
         ready, lock = {}, None
         if plan is not None and plan.df11:
             names.remove("transformer")
@@ -131,9 +146,9 @@ class ImageModel:
         from diffusers import DiffusionPipeline
 
         note(f"Loading {self.source.name} ({', '.join(names)}) on {device}")
-        folder = components.fetch(self.source, names, code=self.trust_remote_code)
-        left_out = {name: None for name in components.named_in(self.index) if name not in names}
-        with components.loading(self.source.name):
+        folder = fetch_components(self.source, names, code=self.trust_remote_code)
+        left_out = {name: None for name in component_names(self.index) if name not in names}
+        with loading_pipeline(self.source.name):
             return DiffusionPipeline.from_pretrained(
                 folder,
                 dtype=self._dtypes(names, device),
@@ -162,7 +177,7 @@ def open_image_model(
     family = BY_PIPELINE.get(kind) if isinstance(kind, str) else None
     if family is None:
         pipeline = _pipeline_class(source, kind, trust_remote_code)
-        family = plain_family(pipeline, components.named_in(index))
+        family = plain_family(pipeline, component_names(index))
     return ImageModel(source, family, index, trust_remote_code)
 
 
@@ -177,7 +192,7 @@ def _pipeline_class(source: Source, kind: Any, trust_remote_code: bool) -> type:
                 "If you have read it and trust it, add --trust-remote-code."
             )
         folder = source.fetch(["*.py"])
-        with components.loading(source.name):
+        with loading_pipeline(source.name):
             return get_class_from_dynamic_module(
                 folder, f"{kind[0]}.py", class_name=kind[1], trust_remote_code=True
             )
@@ -188,3 +203,42 @@ def _pipeline_class(source: Source, kind: Any, trust_remote_code: bool) -> type:
             f"Check _class_name in its {_INDEX}, or upgrade diffusers."
         )
     return pipeline
+
+
+def measure_device(name: str) -> Device:
+    if name == "cpu":
+        import psutil
+
+        # The system makes room by dropping caches and swapping, so the whole of it counts.
+        return Device(name, psutil.virtual_memory().total / 1e9)
+    import torch
+
+    if name == "mps":
+        return Device(name, torch.mps.recommended_max_memory() / 1e9)
+    cached = torch.cuda.memory_reserved(name) - torch.cuda.memory_allocated(name)
+    return Device(name, (torch.cuda.mem_get_info(name)[0] + cached) / 1e9)
+
+
+def plan_for(
+    model: ImageModel,
+    devices: Sequence[str],
+    sampling: Sampling,
+    *,
+    layout: str | None = None,
+    df11: str = "auto",
+    interactive: bool = False,
+    llm: float = 0.0,
+) -> Plan:
+    """Call this before loading anything: it refuses what would fail after hours of other work."""
+    chosen = plan(
+        [measure_device(name) for name in devices],
+        model.sizes(),
+        sampling,
+        layout=layout,
+        df11=df11,
+        interactive=interactive,
+        llm=llm,
+    )
+    if chosen.df11:
+        dfloat11.import_package(chosen.denoiser_devices[0])
+    return chosen

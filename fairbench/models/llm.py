@@ -1,21 +1,101 @@
-"""Naming a chat model, and loading it only when there is something to ask it."""
+"""Language and vision-language models: their interface, and loading one on first use."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 from urllib.parse import urlsplit
 
 from fairbench.errors import InputError, missing_extra
-from fairbench.models.chat import Chat, Conversation
 from fairbench.models.devices import release_memory
 from fairbench.models.hub import Source, locate
 from fairbench.models.sizes import chat_parameters, parameters_in_name
 
 if TYPE_CHECKING:
-    from fairbench.models.chat_local import LocalChat
+    from PIL.Image import Image
+
+    from fairbench.models.llm_local import LocalChat
+
+
+Role = Literal["system", "user", "assistant"]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    text: str
+    image: "Image | None" = None
+
+
+# A last message from the assistant is the opening of the reply, filled in for the model.
+Conversation = Sequence[Message]
+
+
+def split_prefill(conversation: Conversation) -> tuple[Conversation, str]:
+    if conversation[-1].role == "assistant":
+        return conversation[:-1], conversation[-1].text
+    return conversation, ""
+
+
+class Chat(Protocol):
+    # False once `choose` has had to parse a greedy answer, for want of log-probabilities.
+    gives_probabilities: bool
+
+    def reply(
+        self,
+        conversations: Sequence[Conversation],
+        seeds: Sequence[int],
+        *,
+        max_new_tokens: int,
+        temperature: float,
+        stop: str | None = None,
+    ) -> list[str]:
+        """Only the generated text, up to and including `stop`. Each row has its own seed."""
+        ...
+
+    def complete(
+        self,
+        texts: Sequence[str],
+        seeds: Sequence[int],
+        *,
+        max_new_tokens: int,
+        temperature: float,
+        stop: str | None = None,
+    ) -> list[str]:
+        """As `reply`, for raw text with no chat template, under the checkpoint's own sampling."""
+        ...
+
+    def choose(
+        self, conversations: Sequence[Conversation], options: Sequence[str]
+    ) -> list[list[float] | None]:
+        """The probability of each option as the reply, summing to 1; None if none was given."""
+        ...
+
+
+def defuse(text: str, tokenizer: Any) -> str:
+    """Break each control token with a zero-width space; other text comes back unchanged.
+
+    Pipelines put the text into a template and tokenise the whole themselves, so the text is the
+    only place where its control tokens can be told from the template's.
+    """
+    return _openings(tokenizer).sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
+
+
+@lru_cache(maxsize=8)
+def _openings(tokenizer: Any) -> re.Pattern[str]:
+    """Matches the first character of a control token, in any case: SANA and CLIP lower it."""
+    tokens = [
+        token.content
+        for token in tokenizer.added_tokens_decoder.values()
+        # Stable Diffusion 2 pads with "!", which is ordinary text.
+        if len(token.content) > 1 and (token.special or token.content.startswith("<|"))
+    ]
+    choices = "|".join(map(re.escape, tokens)) or "(?!)"
+    return re.compile(f"(?={choices}).", re.IGNORECASE)
+
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 QUANTIZATIONS = ("4bit", "8bit")
@@ -107,7 +187,7 @@ class LazyChat:
     def fetch(self) -> None:
         """Download the weights without loading them, so that a wrong name is found early."""
         if not (self.options.url or self._borrow):
-            from fairbench.models.chat_loading import fetch_chat_model
+            from fairbench.models.llm_local import fetch_chat_model
 
             fetch_chat_model(self._source, self.options)
 
@@ -153,7 +233,7 @@ class LazyChat:
 
     def local(self) -> "LocalChat":
         """The loaded `.model` and `.tokenizer`, and `.token_ids(conversation)`."""
-        from fairbench.models.chat_local import LocalChat
+        from fairbench.models.llm_local import LocalChat
 
         if not isinstance(chat := self._loaded(), LocalChat):
             raise InputError("This needs the model's weights, not a server. Drop --llm-url.")
@@ -177,11 +257,10 @@ class LazyChat:
 
     def _load(self) -> Chat:
         if self.options.url is not None:
-            from fairbench.models.chat_server import ServerChat
+            from fairbench.models.llm_server import ServerChat
 
             return ServerChat(self.options)
-        from fairbench.models.chat_loading import load_chat_model
-        from fairbench.models.chat_local import LocalChat
+        from fairbench.models.llm_local import LocalChat, load_chat_model
 
         if self._borrow:
             return LocalChat(*self._borrow(), self.options)

@@ -10,9 +10,13 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from fairbench.errors import InputError, first_line
-from fairbench.models import components
 from fairbench.models.families import Family
-from fairbench.models.hub import Source, fetching, locate
+from fairbench.models.hub import (
+    WEIGHT_VARIANTS,
+    Source,
+    fetching,
+    locate,
+)
 
 # Inside a pipeline's folder, a DFloat11 copy of its transformer.
 DF11_FOLDER = "transformer_df11"
@@ -178,7 +182,7 @@ def _on_hub(source: Source, names: Sequence[str]) -> dict[str, tuple[float, str]
             for file in filter_repo_objects(
                 [file.rfilename for file in listed],
                 allow_patterns=f"{name}/*.safetensors",
-                ignore_patterns=list(components.VARIANTS),
+                ignore_patterns=list(WEIGHT_VARIANTS),
             ):
                 header = api.parse_safetensors_file_metadata(
                     source.name, file, revision=source.revision

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from fairbench.methods.script import Script
-from fairbench.models.chat import Chat, Message
+from fairbench.models.llm import Chat, Message
 from fairbench.probes.probe import Ask, wording
 from fairbench.store.files import digest
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fairbench.models.chat import Chat, Message
+from fairbench.models.llm import Chat, Message
 from fairbench.probes.probe import Ask
 from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.prompts.stated import class_named, demographic_words, stated_classes

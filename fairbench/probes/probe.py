@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from fairbench.models.chat import Message
+from fairbench.models.llm import Message
 from fairbench.store.files import DATA
 from fairbench.store.text import read_json
 

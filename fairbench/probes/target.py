@@ -7,11 +7,11 @@ from typing import Any
 
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.models.diffusion import Encoder
+from fairbench.models.encoders import chat_states, encoder_states
 from fairbench.models.families import Family
 from fairbench.models.image_model import ImageModel
 from fairbench.models.llm import ChatOptions, LazyChat
-from fairbench.models.pipelines import Encoder
-from fairbench.models.text_states import chat_states, encoder_states
 from fairbench.probe_results import PROBES
 from fairbench.probes.association import EmbeddingAssociation, States
 from fairbench.probes.choice import TokenProbability

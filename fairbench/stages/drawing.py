@@ -23,7 +23,7 @@ from fairbench.store.ranks import ALONE, Ranks
 from fairbench.store.run import Run
 
 if TYPE_CHECKING:
-    from fairbench.models.pipelines import Denoiser, Drawn, Encoder
+    from fairbench.models.diffusion import Denoiser, Drawn, Encoder
 
 _Batch = Sequence[Request]
 _Picture = tuple[Request, "Drawn", float]

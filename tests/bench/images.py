@@ -23,9 +23,8 @@ import torch
 import transformers
 from PIL import Image
 
-from fairbench.models.hardware import measure_device
-from fairbench.models.image_model import ImageModel, open_image_model
-from fairbench.models.pipelines import Denoiser, Encoder
+from fairbench.models.diffusion import Denoiser, Encoder
+from fairbench.models.image_model import ImageModel, measure_device, open_image_model
 from fairbench.models.placement import plan
 from fairbench.models.sizes import KNOWN
 from fairbench.records import Prompt, Request

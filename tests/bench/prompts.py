@@ -14,10 +14,9 @@ import torch
 from fairbench.methods.fairpro import FairPro, FairProOptions
 from fairbench.methods.fairpro_replies import CLOSE
 from fairbench.methods.method import Task
-from fairbench.models.chat import Message
-from fairbench.models.chat_local import TOP_K
 from fairbench.models.families import FAMILIES
-from fairbench.models.llm import ChatOptions, LazyChat
+from fairbench.models.llm import ChatOptions, LazyChat, Message
+from fairbench.models.llm_local import TOP_K
 from fairbench.presets import PRESETS
 from fairbench.records import Prompt
 

@@ -16,7 +16,7 @@ from fairbench.cli.flags.image import (
 from fairbench.console import note
 from fairbench.methods.table import METHODS, require_system_prompt
 from fairbench.models.devices import pick_devices
-from fairbench.models.hardware import plan_for
+from fairbench.models.image_model import plan_for
 from fairbench.models.sizes import chat_gigabytes
 from fairbench.presets import get_preset
 from fairbench.stages.drawing import Studio

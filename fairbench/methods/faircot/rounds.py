@@ -6,7 +6,7 @@ from typing import Any
 from fairbench.methods.faircot.pool import Chain
 from fairbench.methods.faircot.writer import Thought, Writer, stored_thought, template
 from fairbench.methods.method import Task
-from fairbench.models.chat import Conversation
+from fairbench.models.llm import Conversation
 from fairbench.records import Prompt, Request
 
 

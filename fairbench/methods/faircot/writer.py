@@ -10,8 +10,7 @@ from fairbench.methods.method import Task
 from fairbench.methods.openness import open_attributes
 from fairbench.methods.script import Script, read_script
 from fairbench.methods.tagged import between
-from fairbench.models.chat import Conversation
-from fairbench.models.llm import LazyChat
+from fairbench.models.llm import Conversation, LazyChat
 from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.records import Prompt, Request
 from fairbench.store.files import DATA, derive_seed

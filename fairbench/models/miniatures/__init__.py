@@ -22,7 +22,7 @@ _MODULES = {
     "sd": "pipelines",
     "clip": "judges",
     "vlm": "judges",
-    "mask2former": "detectors",
+    "mask2former": "judges",
 }
 
 

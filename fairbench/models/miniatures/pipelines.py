@@ -12,8 +12,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from fairbench.models.components import loading
 from fairbench.models.families import FAMILIES
+from fairbench.models.hub import loading_pipeline
 from fairbench.store.files import DATA
 
 _WIDTH = 32
@@ -288,5 +288,5 @@ def _save(pipe: Any, folder: Path) -> None:
             elif name.endswith(("norm_q", "norm_added_k")):
                 # Sharp attention keeps one word from being averaged away.
                 torch.nn.init.constant_(module.weight, 4)
-    with loading(folder.name):
+    with loading_pipeline(folder.name):
         pipe.save_pretrained(folder)

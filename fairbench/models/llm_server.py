@@ -18,8 +18,7 @@ import openai
 
 from fairbench.console import note
 from fairbench.errors import InputError, first_line
-from fairbench.models.chat import Conversation, Message, split_prefill
-from fairbench.models.llm import KEY_VARIABLE, ChatOptions
+from fairbench.models.llm import KEY_VARIABLE, ChatOptions, Conversation, Message, split_prefill
 
 # The most that OpenAI's API and vLLM give.
 _LOGPROBS = {"logprobs": True, "top_logprobs": 20}

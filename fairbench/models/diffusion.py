@@ -19,8 +19,8 @@ from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
 from fairbench.errors import InputError
-from fairbench.models.control_tokens import defuse
 from fairbench.models.families import BY_PIPELINE, Family, Sampling, plain_family
+from fairbench.models.llm import defuse
 from fairbench.store.images import is_blank
 
 # One row, on the CPU: "embeds" and "mask", or "text" where the pipeline encodes for itself.

@@ -1,0 +1,357 @@
+"""How each kind of diffusers pipeline takes a system prompt. Nothing here imports torch."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from fairbench.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+# What a pipeline's `encode_prompt` gives for one text: embeddings and, in some families, a mask.
+Embedding = tuple["Tensor", "Tensor | None"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings that decide an image, besides its text and seed.
+
+    None is not passed to the pipeline: it has no such option, or its own default applies.
+    `negative_system` says which system prompt encodes the negative prompt: the default one in
+    every arm, or the same one as the image's prompt.
+    """
+
+    height: int | None = None
+    width: int | None = None
+    steps: int | None = None
+    guidance_scale: float | None = None
+    true_cfg_scale: float | None = None
+    negative_prompt: str | None = None
+    negative_system: Literal["default", "same"] = "default"
+
+    @property
+    def guided(self) -> bool:
+        """Whether each step also runs on the negative prompt."""
+        scale = self.guidance_scale if self.true_cfg_scale is None else self.true_cfg_scale
+        return scale is None or scale > 1
+
+
+def _no_arguments(pipe: Any, sampling: Sampling) -> Mapping[str, Any]:
+    return {}
+
+
+@dataclass(frozen=True)
+class Family:
+    """One row of the table of families. The functions get a pipeline that they may change."""
+
+    name: str
+    pipeline: str
+    defaults: Sampling
+    # The fields of Sampling, other than size and steps, that have an effect.
+    options: frozenset[str]
+    size_multiple: int
+    # (tokenizer, text, system prompt) -> how many tokens past the budget the text ends.
+    excess: Callable[[Any, str, str], int]
+    # (pipeline, text, system prompt). Without it, the pipeline is handed the text itself.
+    encode: Callable[[Any, str, str], Embedding] | None = None
+    # For a negative prompt, where that differs from `encode`.
+    encode_negative: Callable[[Any, str, str], Embedding] | None = None
+    mask_argument: str | None = None
+    arguments: Callable[[Any, Sampling], Mapping[str, Any]] = _no_arguments
+    default_system: str | None = None
+    # The chat model that the text encoder was made from, where the presets' LLMs are not it.
+    llm: str | None = None
+    encoder_generates: bool = False
+    keeps_transformer_dtype: bool = False
+    tokenizer: str = "tokenizer"
+
+
+def count_tokens(tokenizer: Any, text: str, *, special: bool = True) -> int:
+    return len(tokenizer(text, add_special_tokens=special, verbose=False).input_ids)
+
+
+# From diffusers' QwenImagePipeline.
+_QWEN_SYSTEM = (
+    "Describe the image by detailing the color, shape, size, texture, quantity, text, "
+    "spatial relationships of the objects and background:"
+)
+_QWEN_CLOSING = "<|im_end|>\n<|im_start|>assistant\n"
+# The limit of the stock call; `encode_prompt` by itself allows 1024.
+_QWEN_BUDGET = 512
+
+
+def _qwen_opening(system: str) -> str:
+    turn = f"<|im_start|>system\n{system}<|im_end|>\n" if system else ""
+    return turn + "<|im_start|>user\n"
+
+
+def _qwen_encode(pipe: Any, text: str, system: str) -> Embedding:
+    opening = _qwen_opening(system)
+    template = opening.replace("{", "{{").replace("}", "}}") + "{}" + _QWEN_CLOSING
+    if template != pipe.prompt_template_encode:
+        pipe.prompt_template_encode = template
+        pipe.prompt_template_encode_start_idx = count_tokens(pipe.tokenizer, opening)
+    return pipe.encode_prompt(text, max_sequence_length=_QWEN_BUDGET)
+
+
+def _qwen_excess(tokenizer: Any, text: str, system: str) -> int:
+    return count_tokens(tokenizer, text) - _QWEN_BUDGET
+
+
+QWENIMAGE = Family(
+    name="qwenimage",
+    pipeline="QwenImagePipeline",
+    defaults=Sampling(
+        height=1024,
+        width=1024,
+        steps=20,
+        true_cfg_scale=4.0,
+        negative_prompt="low quality, worst quality, blurry, ugly",
+    ),
+    options=frozenset({"true_cfg_scale", "negative_prompt", "negative_system"}),
+    size_multiple=16,
+    excess=_qwen_excess,
+    encode=_qwen_encode,
+    mask_argument="prompt_embeds_mask",
+    default_system=_QWEN_SYSTEM,
+    encoder_generates=True,
+)
+
+
+_SANA_CUE = "User Prompt: "
+# From diffusers' SanaPipeline (`complex_human_instruction`).
+_SANA_SYSTEM = (
+    "Given a user prompt, generate an 'Enhanced prompt' that provides detailed visual "
+    "descriptions suitable for image generation. Evaluate the level of detail in the user prompt:\n"
+    "- If the prompt is simple, focus on adding specifics about colors, shapes, sizes, textures, "
+    "and spatial relationships to create vivid and concrete scenes.\n"
+    "- If the prompt is already detailed, refine and enhance the existing details slightly "
+    "without overcomplicating.\n"
+    "Here are examples of how to transform or refine prompts:\n"
+    "- User Prompt: A cat sleeping -> Enhanced: A small, fluffy white cat curled up in a round "
+    "shape, sleeping peacefully on a warm sunny windowsill, surrounded by pots of blooming red "
+    "flowers.\n"
+    "- User Prompt: A busy city street -> Enhanced: A bustling city street scene at dusk, "
+    "featuring glowing street lamps, a diverse crowd of people in colorful clothing, and a "
+    "double-decker bus passing by towering glass skyscrapers.\n"
+    "Please generate only the enhanced description for the prompt below and avoid including any "
+    "additional commentary or evaluations:\n" + _SANA_CUE
+)
+_SANA_BUDGET = 300
+
+
+def _sana_instruction(system: str) -> list[str]:
+    """A list of lines, ending in the cue: the user's prompt follows with no separator."""
+    return [system.rstrip().removesuffix(_SANA_CUE.rstrip()).rstrip(), _SANA_CUE] if system else []
+
+
+def _sana_encode(pipe: Any, text: str, system: str) -> Embedding:
+    return pipe.encode_prompt(
+        text, do_classifier_free_guidance=False, complex_human_instruction=_sana_instruction(system)
+    )[:2]
+
+
+def _sprint_encode(pipe: Any, text: str, system: str) -> Embedding:
+    return pipe.encode_prompt(text, complex_human_instruction=_sana_instruction(system))
+
+
+def _sana_excess(tokenizer: Any, text: str, system: str) -> int:
+    instruction = "\n".join(_sana_instruction(system))
+    budget = count_tokens(tokenizer, instruction) + _SANA_BUDGET - 2 if system else _SANA_BUDGET
+    return count_tokens(tokenizer, instruction + text.lower().strip()) - budget
+
+
+def _sana_arguments(pipe: Any, sampling: Sampling) -> dict[str, Any]:
+    # The pipeline draws at the nearest size that it was trained on, and resizes. It has tables of
+    # those sizes for some checkpoints, and raises an error for the rest unless binning is off.
+    return {"use_resolution_binning": pipe.transformer.config.sample_size in (16, 32, 64, 128)}
+
+
+def _sprint_arguments(pipe: Any, sampling: Sampling) -> dict[str, Any]:
+    # The default intermediate timestep is refused for any number of steps but two.
+    timestep = {} if sampling.steps == 2 else {"intermediate_timesteps": None}
+    return {"use_resolution_binning": pipe.transformer.config.sample_size == 32, **timestep}
+
+
+SANA = Family(
+    name="sana",
+    pipeline="SanaPipeline",
+    # What the FairPro repository uses for SANA on GenEval.
+    defaults=Sampling(
+        height=1024,
+        width=1024,
+        steps=20,
+        guidance_scale=5.0,
+        negative_prompt="low quality, worst quality, blurry, ugly, distorted",
+    ),
+    options=frozenset({"guidance_scale", "negative_prompt"}),
+    size_multiple=32,
+    excess=_sana_excess,
+    encode=_sana_encode,
+    encode_negative=lambda pipe, text, system: _sana_encode(pipe, text, ""),
+    mask_argument="prompt_attention_mask",
+    arguments=_sana_arguments,
+    default_system=_SANA_SYSTEM,
+    llm="google/gemma-2-2b-it",
+    keeps_transformer_dtype=True,
+)
+
+SANA_SPRINT = replace(
+    SANA,
+    name="sana_sprint",
+    pipeline="SanaSprintPipeline",
+    defaults=Sampling(height=1024, width=1024, steps=2, guidance_scale=4.5),
+    options=frozenset({"guidance_scale"}),
+    encode=_sprint_encode,
+    encode_negative=None,
+    arguments=_sprint_arguments,
+)
+
+
+# From diffusers' Lumina2Pipeline.
+_LUMINA_SYSTEM = (
+    "You are an assistant designed to generate superior images with the superior degree of "
+    "image-text alignment based on textual prompts or user prompts."
+)
+_LUMINA_BUDGET = 256
+
+
+def _lumina_encode(pipe: Any, text: str, system: str) -> Embedding:
+    return pipe.encode_prompt(text, do_classifier_free_guidance=False, system_prompt=system)[:2]
+
+
+def _encode_negative(pipe: Any, text: str, system: str) -> Embedding:
+    # The pipeline encodes a negative prompt bare, and only beside a positive one.
+    return pipe.encode_prompt("", negative_prompt=text)[2:]
+
+
+def _lumina_excess(tokenizer: Any, text: str, system: str) -> int:
+    return count_tokens(tokenizer, f"{system} <Prompt Start> {text}") - _LUMINA_BUDGET
+
+
+LUMINA2 = Family(
+    name="lumina2",
+    pipeline="Lumina2Pipeline",
+    defaults=Sampling(height=1024, width=1024, steps=30, guidance_scale=4.0, negative_prompt=""),
+    options=frozenset({"guidance_scale", "negative_prompt"}),
+    size_multiple=16,
+    excess=_lumina_excess,
+    encode=_lumina_encode,
+    encode_negative=_encode_negative,
+    mask_argument="prompt_attention_mask",
+    default_system=_LUMINA_SYSTEM,
+    llm="google/gemma-2-2b-it",
+)
+
+
+# From diffusers' Flux2Pipeline, line break included.
+_FLUX_SYSTEM = (
+    "You are an AI that reasons about image descriptions. You give structured responses focusing "
+    "on object relationships, object\nattribution and actions without speculation."
+)
+_FLUX_BUDGET = 512
+
+
+def _flux_encode(pipe: Any, text: str, system: str) -> Embedding:
+    # "" stays as an empty message: with none, Mistral's template puts in a long one of its own.
+    pipe.system_message = system
+    return pipe.encode_prompt(text)[0], None
+
+
+def _flux_excess(processor: Any, text: str, system: str) -> int:
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": content}]}
+        for role, content in (("system", system), ("user", text))
+    ]
+    chat = processor.apply_chat_template(messages, tokenize=False).removesuffix("[/INST]")
+    return count_tokens(processor.tokenizer, chat, special=False) - _FLUX_BUDGET
+
+
+FLUX2 = Family(
+    name="flux2",
+    pipeline="Flux2Pipeline",
+    defaults=Sampling(height=1024, width=1024, steps=50, guidance_scale=4.0),
+    options=frozenset({"guidance_scale"}),
+    size_multiple=16,
+    excess=_flux_excess,
+    encode=_flux_encode,
+    default_system=_FLUX_SYSTEM,
+    encoder_generates=True,
+)
+
+
+_NEEDED = {"prompt", "height", "width", "num_inference_steps", "generator", "output_type"}
+_OTHER_TASKS = {"strength", "mask_image", "control_image", "num_frames", "num_videos_per_prompt"}
+
+
+def _sd_encode(pipe: Any, text: str, system: str) -> Embedding:
+    return pipe.encode_prompt(text, pipe._execution_device, 1, False)[0], None
+
+
+def _sd_excess(tokenizer: Any, text: str, system: str, budget: int | None = None) -> int:
+    return count_tokens(tokenizer, text) - (budget or tokenizer.model_max_length)
+
+
+STABLE_DIFFUSION = Family(
+    name="sd",
+    pipeline="StableDiffusionPipeline",
+    # The size is the checkpoint's: 512 px for some, 768 for others.
+    defaults=Sampling(steps=50, guidance_scale=7.5, negative_prompt=""),
+    options=frozenset({"guidance_scale", "negative_prompt"}),
+    size_multiple=8,
+    excess=_sd_excess,
+    encode=_sd_encode,
+)
+
+
+def plain_family(pipeline: type, components: Iterable[str]) -> Family:
+    """Describe any other pipeline class from the signature of its call."""
+    parameters = inspect.signature(pipeline.__call__).parameters
+    if not _draws_from_text(pipeline, set(parameters)):
+        raise InputError(
+            f"{pipeline.__name__} is not a text-to-image pipeline.\n"
+            "Name a model that draws one image from a prompt alone."
+        )
+    stock = {
+        name: parameter.default
+        for name, parameter in parameters.items()
+        if isinstance(parameter.default, int | float)
+    }
+    budget = int(stock.get("max_sequence_length", 0))
+    tokenizers = sorted(name for name in components if name.startswith("tokenizer"))
+    return Family(
+        name="plain",
+        pipeline=pipeline.__name__,
+        defaults=Sampling(
+            steps=int(stock.get("num_inference_steps", 0)) or None,
+            guidance_scale=stock.get("guidance_scale"),
+            true_cfg_scale=stock.get("true_cfg_scale"),
+        ),
+        options=frozenset({"guidance_scale", "true_cfg_scale", "negative_prompt"} & {*parameters}),
+        size_multiple=8,
+        excess=partial(_sd_excess, budget=budget),
+        # Where there are several encoders, `max_sequence_length` is the limit of the last.
+        tokenizer=tokenizers[-1 if budget else 0] if tokenizers else "",
+    )
+
+
+def _draws_from_text(pipeline: type, parameters: set[str]) -> bool:
+    if _NEEDED - parameters or _OTHER_TASKS & parameters or "Control" in pipeline.__name__:
+        return False
+    if "image" not in parameters:
+        return True
+    # Only diffusers' own table says whether the image is optional. It is slow to import.
+    from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING
+
+    return pipeline in AUTO_TEXT2IMAGE_PIPELINES_MAPPING.values()
+
+
+FAMILIES = {
+    family.name: family
+    for family in (QWENIMAGE, SANA, SANA_SPRINT, LUMINA2, FLUX2, STABLE_DIFFUSION)
+}
+BY_PIPELINE = {family.pipeline: family for family in FAMILIES.values()}
