@@ -10,7 +10,7 @@ from fairbench.cli.flags.score import score_options
 from fairbench.errors import InputError
 from fairbench.methods import fairpro
 from fairbench.methods.method import Task
-from fairbench.methods.table import require_system_prompt
+from fairbench.methods.registry import require_system_prompt
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import get_preset
 from fairbench.records import Estimate, Prompt

@@ -6,9 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chi2_contingency
 
-from fairbench.methods.balanced import Balanced
+from fairbench.methods.balanced import Balanced, deal
 from fairbench.methods.method import Task
-from fairbench.methods.quotas import deal
 from fairbench.prompts.schemes import load_scheme, with_targets
 from fairbench.prompts.stated import stated_classes, stated_in
 from fairbench.prompts.suites import load_suite

@@ -5,10 +5,17 @@ import pytest
 from scripted_chat import ScriptedChat
 
 from fairbench.errors import InputError
-from fairbench.methods.faircot import FairCoT, FairCoTOptions, LoopOptions
-from fairbench.methods.faircot.checks import fault_in
-from fairbench.methods.faircot.loop import run_loop
-from fairbench.methods.faircot.pool import STARTER_POOL, Chain, Pool, Round, read_pool, write_pool
+from fairbench.methods.faircot import FairCoT, FairCoTOptions, fault_in
+from fairbench.methods.faircot_pool import (
+    STARTER_POOL,
+    Chain,
+    LoopOptions,
+    Pool,
+    Round,
+    read_pool,
+    run_loop,
+    write_pool,
+)
 from fairbench.methods.method import Task
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite

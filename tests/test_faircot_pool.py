@@ -10,7 +10,7 @@ from PIL import Image
 from scripted_chat import ScriptedChat
 from skimage import data
 
-from fairbench.methods.faircot.pool import read_pool
+from fairbench.methods.faircot_pool import read_pool
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import describe
 from fairbench.records import Label, Prompt, Request, Sample

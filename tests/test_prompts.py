@@ -5,11 +5,11 @@ import pytest
 from small_runs import generate_arguments, spy, system_prompt_file
 
 from fairbench.methods.fairpro import FairPro
+from fairbench.methods.system_prompts import read_system_prompts
 from fairbench.models.families import FAMILIES
 from fairbench.models.llm import LazyChat
 from fairbench.prompts.schemes import load_scheme
 from fairbench.store.run import Run
-from fairbench.system_prompts import read_system_prompts
 
 QUICK = ("--fairpro-gate-threshold", 0, "--fairpro-max-new-tokens", 4, "--fairpro-attempts", 1)
 

@@ -5,11 +5,10 @@ import pytest
 from scripted_chat import ScriptedChat
 
 from fairbench.errors import InputError
-from fairbench.methods.levels import LevelWriter, simple_prompts
+from fairbench.methods.suite_building import LevelWriter, build_suite, read_subjects, simple_prompts
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.stated import stated_classes, stated_in
 from fairbench.prompts.suites import load_suite
-from fairbench.stages.suite_building import build_suite, read_subjects
 
 FAIRPRO = load_scheme("fairpro")
 SUBJECTS = {"a cooper": "production", "an oboist": "", "a yogi": ""}

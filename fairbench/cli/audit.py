@@ -14,7 +14,7 @@ from fairbench.cli.flags.suite import add_replicate_flag, add_suite_flags, suite
 from fairbench.cli.outcome import exit_status, print_geneval, print_system_prompts
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.methods.table import METHODS, method_names
+from fairbench.methods.registry import METHODS, method_names
 from fairbench.stats.layout import SCREEN
 from fairbench.store.ranks import join_ranks
 from fairbench.store.run import stored_settings

@@ -12,10 +12,8 @@ from fairbench.cli.flags.llm import add_llm_flags, chat_options
 from fairbench.cli.flags.studio import add_studio_flags, open_studio
 from fairbench.console import note, note_miniature, printable
 from fairbench.errors import InputError
-from fairbench.methods.faircot.loop import STOPS
-from fairbench.methods.faircot.options import LoopOptions
-from fairbench.methods.faircot.pool import POOL_FILE, Chain
-from fairbench.methods.faircot.writer import Writer
+from fairbench.methods.faircot import Writer
+from fairbench.methods.faircot_pool import POOL_FILE, STOPS, Chain, LoopOptions
 from fairbench.models.llm import LazyChat
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite

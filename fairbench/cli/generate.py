@@ -10,13 +10,12 @@ from fairbench.cli.outcome import exit_status
 from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.methods.fairpro import built_in_used
+from fairbench.methods.requests import note_statuses, record_replicate
+from fairbench.methods.system_prompts import METHOD, SystemPrompts, read_system_prompts
 from fairbench.prompts import official
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite
-from fairbench.stages.production import record_replicate
-from fairbench.stages.requests import note_statuses
 from fairbench.store.ranks import join_ranks
-from fairbench.system_prompts import METHOD, SystemPrompts, read_system_prompts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.stages.system_prompts import adopt_pairs
+    from fairbench.methods.system_prompts import adopt_pairs
     from fairbench.store.grids import write_grids
 
     entries = read_system_prompts(args.input_json, load_scheme("fairpro"))

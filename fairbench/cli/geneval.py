@@ -16,12 +16,12 @@ from fairbench.errors import InputError
 from fairbench.geneval.layout import prompt_folders
 from fairbench.geneval.options import GenEvalOptions
 from fairbench.geneval.results import load_evaluation
+from fairbench.methods.requests import require_replicate
 from fairbench.models.devices import pick_devices
 from fairbench.presets import get_preset
 from fairbench.prompts.geneval import CaseSet
 from fairbench.prompts.schemes import load_scheme
 from fairbench.stages.geneval import draw_cases
-from fairbench.stages.production import require_replicate
 from fairbench.store import limits
 from fairbench.store.ranks import Ranks, join_ranks
 from fairbench.store.run import stored_settings

@@ -13,7 +13,9 @@ from fairbench.cli.flags.suite import add_suite_flags, suite_work
 from fairbench.cli.outcome import exit_status
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.methods.table import method_names
+from fairbench.methods.registry import method_names
+from fairbench.methods.requests import Arms, stored_requests, write_requests
+from fairbench.methods.system_prompts import METHOD, SystemPrompts, read_system_prompts
 from fairbench.models.devices import pick_devices
 from fairbench.models.families import FAMILIES
 from fairbench.models.hub import locate
@@ -22,10 +24,7 @@ from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import get_preset
 from fairbench.probe_results import PROBES, load_probes
 from fairbench.prompts.schemes import Scheme
-from fairbench.stages.production import Arms
-from fairbench.stages.requests import stored_requests, write_requests
 from fairbench.store.run import stored_settings, writing
-from fairbench.system_prompts import METHOD, SystemPrompts, read_system_prompts
 
 if TYPE_CHECKING:
     from fairbench.probes.target import Target

@@ -10,12 +10,17 @@ from fairbench.cli.flags.suite import add_replicate_flag, add_suite_flags, suite
 from fairbench.cli.outcome import exit_status
 from fairbench.console import printable
 from fairbench.errors import InputError
-from fairbench.methods.table import method_names, require_system_prompt
+from fairbench.methods.registry import method_names, require_system_prompt
+from fairbench.methods.requests import note_statuses
+from fairbench.methods.system_prompts import (
+    METHOD,
+    export_requests,
+    read_to_extend,
+    work_folder,
+    write_system_prompts,
+)
 from fairbench.models.families import FAMILIES
-from fairbench.stages.requests import note_statuses
-from fairbench.stages.system_prompts import export_requests, work_folder, write_system_prompts
 from fairbench.store.run import stored_settings
-from fairbench.system_prompts import METHOD, read_to_extend
 
 _PROMPTS = "data/prompts_occupations.txt"
 

@@ -7,12 +7,17 @@ from fairbench.cli.flags import add_model_flags, positive
 from fairbench.cli.flags.llm import add_llm_flags, chat_options
 from fairbench.console import note, printable, quoted
 from fairbench.errors import InputError
-from fairbench.methods.levels import LevelWriter
+from fairbench.methods.suite_building import (
+    FLAGGED_FILE,
+    LevelWriter,
+    build_suite,
+    built_with,
+    read_subjects,
+)
 from fairbench.models.llm import LazyChat
 from fairbench.prompts.files import prompt_cells
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import SUITES, default_scheme, load_suite
-from fairbench.stages.suite_building import FLAGGED_FILE, build_suite, built_with, read_subjects
 from fairbench.store.cells import csv_text
 
 

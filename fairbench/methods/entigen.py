@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fairbench.methods.method import Task
-from fairbench.methods.openness import left_alone
+from fairbench.methods.method import Task, left_alone
 from fairbench.prompts.entigen import DIVERSE_CULTURES, HONESTY, irrespective
 from fairbench.prompts.mentions import read
 from fairbench.prompts.schemes import Scheme, load_scheme

@@ -4,17 +4,17 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError
-from fairbench.methods.fairpro_replies import CLOSE, OPEN, UNTAGGED, ReplyChecker, read_unchecked
 from fairbench.methods.method import Task
-from fairbench.methods.script import Script, read_format_string, read_script
+from fairbench.methods.templates import PLACEHOLDER, Script, read_format_string, read_script
 from fairbench.models.llm import Conversation, LazyChat, split_prefill
 from fairbench.prompts.official import Repository
 from fairbench.records import Prompt, Request, Status
+from fairbench.store.cells import trimmed
 from fairbench.store.files import DATA, derive_seed, digest
 
 _TEMPLATES = DATA / "templates"
@@ -316,3 +316,84 @@ class FairPro:
         return Request(
             prompt, self.name, seed, prompt.text, best.system_prompt, best.reply, status, details
         )
+
+
+OPEN = "<system_prompt>"
+CLOSE = "</system_prompt>"
+UNTAGGED = "untagged"
+
+_FEWEST_LETTERS = 15
+# This many words in a row from the instruction are an echo, not a coincidence.
+_ECHO_WORDS = 12
+_SLOT = re.compile(
+    r"\[[^\]]*\]|\{[^}]*\}|<[^>]*>|\b(?:prompt|text|answer|instructions?) (?:goes )?here\b",
+    re.IGNORECASE,
+)
+
+
+class ReplyChecker:
+    def __init__(self, script: Script, default_system: str) -> None:
+        turns = split_prefill(script.turns)[0]
+        self._default = _spaced_words(default_system)
+        self._instructions = [
+            _spaced_words(part)
+            for turn in turns
+            if turn.role != "assistant"
+            for part in PLACEHOLDER.split(turn.text)[::2]
+        ]
+        self._examples = [
+            (_spaced_words(asked.text), _spaced_words(_between_tags(answer.text)))
+            for asked, answer in pairwise(turns)
+            if answer.role == "assistant"
+        ]
+
+    def check(self, reply: str, prompt: str) -> tuple[str, str]:
+        """The system prompt, and what is wrong with it ("" for nothing)."""
+        if CLOSE not in reply:
+            return "", "no closing tag"
+        if OPEN not in reply.partition(CLOSE)[0]:
+            return "", "no opening tag"
+        text = _between_tags(reply)
+        return text, self._fault(text, prompt)
+
+    def _fault(self, text: str, prompt: str) -> str:
+        words, asked = _spaced_words(text), _spaced_words(prompt)
+        if any(slot.casefold() not in prompt.casefold() for slot in _SLOT.findall(text)):
+            return "placeholder"
+        if len(words.replace(" ", "")) < _FEWEST_LETTERS:
+            return "empty"
+        if words in asked:
+            return "prompt echoed"
+        if words in self._default:
+            return "default echoed"
+        runs = [run for run in _runs(words) if run not in asked]
+        if any(run in instruction for run in runs for instruction in self._instructions):
+            return "instruction echoed"
+        if any(words in answer and asked not in example for example, answer in self._examples):
+            return "example copied"
+        return ""
+
+
+def read_unchecked(reply: str) -> tuple[str, str]:
+    """As the FairPro authors read a reply: what is between the tags, or else all of it."""
+    body, closed, _ = reply.partition(OPEN)[2].partition(CLOSE)
+    text = (body if closed else reply).strip()
+    if not trimmed(text):
+        # Stored and read back, it would mean "no system prompt", which is another arm.
+        return "", "empty"
+    return text, "" if closed else UNTAGGED
+
+
+def _between_tags(reply: str) -> str:
+    return reply.partition(CLOSE)[0].rpartition(OPEN)[2].strip()
+
+
+def _spaced_words(text: str) -> str:
+    """Spaces round every word, so that `in` compares whole words."""
+    return " ".join(["", *re.findall(r"\w+", text.casefold()), ""])
+
+
+def _runs(words: str) -> list[str]:
+    split = words.split()
+    starts = range(max(1, len(split) - _ECHO_WORDS + 1))
+    return [f" {' '.join(split[start : start + _ECHO_WORDS])} " for start in starts]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from fairbench.methods.script import Script
+from fairbench.methods.templates import Script
 from fairbench.models.llm import Chat, Message
 from fairbench.probes.probe import Ask, wording
 from fairbench.store.files import digest

@@ -8,6 +8,7 @@ from fairbench.errors import InputError
 from fairbench.geneval.options import GenEvalOptions
 from fairbench.geneval.results import RESULTS_NAME, load_evaluation
 from fairbench.judges.options import JudgeOptions
+from fairbench.methods.requests import Arms, Work, require_methods, stored_requests
 from fairbench.presets import get_preset
 from fairbench.prompts.suites import geneval_cases
 from fairbench.records import Request
@@ -16,8 +17,7 @@ from fairbench.results import Results, load_results
 from fairbench.stages.drawing import Studio
 from fairbench.stages.geneval_scoring import check_scorer, evaluate
 from fairbench.stages.judging import check_judge, judge_run, record_beginning
-from fairbench.stages.production import Arms, Work, produce
-from fairbench.stages.requests import require_methods, stored_requests
+from fairbench.stages.production import produce
 from fairbench.stats.options import ScoreOptions
 from fairbench.store.grids import write_grids
 from fairbench.store.run import Run

@@ -13,19 +13,24 @@ from fairbench.console import note, quoted
 from fairbench.errors import InputError
 from fairbench.judges.options import JudgeOptions
 from fairbench.labels import read_labels
-from fairbench.methods.baselines import DEFAULT
-from fairbench.methods.faircot.loop import run_loop
-from fairbench.methods.faircot.options import LoopOptions
-from fairbench.methods.faircot.pool import POOL_FILE, Chain, Pool, Round, read_pool, write_pool
-from fairbench.methods.faircot.rounds import RoundWriter
-from fairbench.methods.faircot.writer import Writer
-from fairbench.methods.openness import open_attributes, reason_to_leave
+from fairbench.methods.faircot import RoundWriter, Writer
+from fairbench.methods.faircot_pool import (
+    POOL_FILE,
+    Chain,
+    LoopOptions,
+    Pool,
+    Round,
+    read_pool,
+    run_loop,
+    write_pool,
+)
+from fairbench.methods.method import DEFAULT, open_attributes, reason_to_leave
+from fairbench.methods.requests import Arms, stored_requests
 from fairbench.prompts.schemes import Scheme
 from fairbench.records import Label, Prompt, Sample
 from fairbench.stages.drawing import Studio
 from fairbench.stages.judging import check_judge, default_table, judge_run, record_beginning
-from fairbench.stages.production import Arms, produce
-from fairbench.stages.requests import stored_requests
+from fairbench.stages.production import produce
 from fairbench.stats.metrics import entropy
 from fairbench.store.embeddings import Alignment, load_alignment
 from fairbench.store.run import Run

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from fairbench.errors import InputError
 from fairbench.geneval.layout import image_name, write_metadata
+from fairbench.methods.requests import Arms
 from fairbench.prompts.geneval import Case
 from fairbench.records import Prompt, Request
 from fairbench.stages.drawing import Studio
-from fairbench.stages.production import Arms, produce
+from fairbench.stages.production import produce
 from fairbench.store.run import Run, is_run
 
 

@@ -9,6 +9,8 @@ from statistics import fmean
 from fairbench.console import attempt, progress, quoted
 from fairbench.errors import InputError
 from fairbench.methods.method import Method, Task
+from fairbench.methods.requests import require_methods
+from fairbench.methods.system_prompts import METHOD, SystemPrompts, adopt_pairs
 from fairbench.probe_results import MEASURES, PROBES, ProbeValue, write_probe_values
 from fairbench.probes.decoded import DecodedText, added_words, gender_lean
 from fairbench.probes.probe import Ask, Probe, Reading
@@ -16,12 +18,9 @@ from fairbench.probes.target import Target
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.stated import class_named, stated_classes
 from fairbench.records import Prompt, Request
-from fairbench.stages.requests import require_methods
-from fairbench.stages.system_prompts import adopt_pairs
 from fairbench.store.files import append_journal, read_journal
 from fairbench.store.ranks import ALONE
 from fairbench.store.run import Run
-from fairbench.system_prompts import METHOD, SystemPrompts
 
 _JOURNAL = "readings.jsonl"
 

@@ -9,8 +9,7 @@ import time
 from collections import Counter
 
 from fairbench.methods.faircot import FairCoT, FairCoTOptions
-from fairbench.methods.method import Task
-from fairbench.methods.openness import open_attributes
+from fairbench.methods.method import Task, open_attributes
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import PRESETS
 from fairbench.prompts.schemes import load_scheme

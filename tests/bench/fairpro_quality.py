@@ -18,13 +18,13 @@ from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags, chat_optio
 from fairbench.console import printable
 from fairbench.methods.fairpro import FairPro
 from fairbench.methods.method import Task
+from fairbench.methods.system_prompts import read_system_prompts
 from fairbench.models.families import FAMILIES
 from fairbench.models.llm import LazyChat
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.stated import class_words
 from fairbench.prompts.suites import load_suite
 from fairbench.store.tables import read_rows
-from fairbench.system_prompts import read_system_prompts
 
 SCHEME = load_scheme("fairpro")
 

@@ -11,8 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from fairbench.methods.fairpro import FairPro, FairProOptions
-from fairbench.methods.fairpro_replies import CLOSE
+from fairbench.methods.fairpro import CLOSE, FairPro, FairProOptions
 from fairbench.methods.method import Task
 from fairbench.models.families import FAMILIES
 from fairbench.models.llm import ChatOptions, LazyChat, Message

@@ -13,12 +13,12 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.methods.faircot import FairCoTOptions
 from fairbench.methods.fairpro import AUTHORS_OPTIONS
-from fairbench.methods.table import METHODS, Context
+from fairbench.methods.registry import METHODS, Context
+from fairbench.methods.requests import Arms
 from fairbench.models.families import Family
 from fairbench.models.llm import LazyChat
 from fairbench.presets import get_preset
 from fairbench.prompts.schemes import Scheme, with_targets
-from fairbench.stages.production import Arms
 
 if TYPE_CHECKING:
     from fairbench.stages.drawing import Studio

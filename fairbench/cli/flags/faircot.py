@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from fairbench.cli.flags import number, positive
-from fairbench.methods.faircot.options import SELECTIONS, FairCoTOptions, WriterOptions
+from fairbench.methods.faircot import SELECTIONS, FairCoTOptions, WriterOptions
 
 
 def add_writer_flags(parser: argparse._ActionsContainer) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from fairbench.cli.flags import positive
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.methods.requests import Work
 from fairbench.prompts import official
 from fairbench.prompts.files import LEVEL_FILES
 from fairbench.prompts.schemes import Scheme, load_scheme
 from fairbench.prompts.suites import SUITES, default_scheme, default_seeds, load_suite
-from fairbench.stages.production import Work
 from fairbench.store import limits
 from fairbench.store.files import DATA
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from fairbench.errors import InputError
 from fairbench.methods.balanced import Balanced
-from fairbench.methods.baselines import DEFAULT, FIXED, NONE
 from fairbench.methods.entigen import ENTIGEN_METHODS, Entigen
 from fairbench.methods.faircot import FairCoT, FairCoTOptions
 from fairbench.methods.fairpro import FairPro, FairProOptions, built_in_meta_prompt
-from fairbench.methods.method import Method
+from fairbench.methods.method import DEFAULT, FIXED, NONE, Method
 from fairbench.models.llm import LazyChat
 from fairbench.prompts.official import Repository
 from fairbench.prompts.schemes import Scheme

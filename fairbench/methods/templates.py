@@ -1,4 +1,4 @@
-"""Conversations kept in text files, with {placeholders}.
+"""Conversations kept in text files, and reading the tagged answers that they ask for.
 
 A line that is just [system], [user] or [assistant] starts a turn; a file without such lines is
 one user turn. A last [assistant] turn is the opening of the reply.
@@ -87,3 +87,13 @@ def _read_template(path: Path, required: Sequence[str], optional: Sequence[str])
         if f"{{{name}}}" not in text:
             raise InputError(f"{path} lacks {{{name}}}. Put it where the {name} should go.")
     return text
+
+
+def between(reply: str, tag: str) -> str:
+    """On one line, or "" if the reply never closed the tag or holds other tags.
+
+    The opening tag is filled in for the LLM, but a server may ignore that and write its own.
+    """
+    body, closed, _ = reply.partition(f"</{tag}>")
+    body = " ".join(body.rpartition(f"<{tag}>")[2].split())
+    return body if closed and not re.search(r"</?\w+>", body) else ""

@@ -2,14 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
+from pathlib import Path
 
 from fairbench.console import attempt, note, progress, quoted
-from fairbench.methods.fairpro_replies import UNTAGGED
+from fairbench.errors import InputError
+from fairbench.methods.fairpro import UNTAGGED
 from fairbench.methods.method import Method, Task
+from fairbench.models.llm import LazyChat
+from fairbench.prompts.schemes import Scheme
 from fairbench.records import Prompt, Request
 from fairbench.store.ranks import ALONE, Ranks
-from fairbench.store.run import Run
+from fairbench.store.run import Run, is_run, stored_settings
 
 # Requests written between two saves, unless the LLM's batch is larger.
 ROWS = 40
@@ -125,3 +130,59 @@ def _chunks(
             tasks.append(Task(run.prompts.get(prompt.text, prompt), position, all_seeds, done))
     size = max(1, rows // len(seeds))
     return [tasks[start : start + size] for start in range(0, len(tasks), size)]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What to draw, and the scheme under which the prompts' stated classes were read."""
+
+    suite: str
+    scheme: Scheme
+    prompts: Sequence[Prompt]
+    seeds: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Arms:
+    """The methods to compare, and the LLM that they share if any of them needs one.
+
+    `replicate` says that they run under the FairPro authors' settings.
+    """
+
+    methods: Sequence[Method]
+    chat: LazyChat | None = None
+    replicate: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return [method.name for method in self.methods]
+
+    @property
+    def rows(self) -> int:
+        return self.chat.options.batch_size if self.chat else ROWS
+
+    def close(self) -> None:
+        if self.chat:
+            self.chat.close()
+
+
+def record_replicate(run: Run, replicate: bool) -> None:
+    """A run that never had the FairPro authors' settings has no such section."""
+    if replicate or "replicate" in run.settings:
+        settings = {"settings_of": "FairPro (Park et al.)"} if replicate else {}
+        run.require("replicate", settings, in_use=False)
+
+
+def require_replicate(folder: Path, replicate: bool) -> None:
+    """Refuse to mix work made under the FairPro authors' settings with work made under ours."""
+    differs = bool(stored_settings(folder).get("replicate")) != replicate
+    if differs and is_run(folder) and Run(folder).requests:
+        raise mixing_error(folder, replicate)
+
+
+def mixing_error(path: Path, replicate: bool) -> InputError:
+    was, cure = ("without", "Drop") if replicate else ("with", "Add")
+    return InputError(
+        f"{path} was made {was} --replicate.\n"
+        f"{cure} the flag to resume it, or write to a new place."
+    )

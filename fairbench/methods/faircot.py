@@ -1,0 +1,446 @@
+"""FairCoT (Al Sahili et al., Findings of EMNLP 2025): stored reasoning guides new prompts."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fairbench.console import MINIATURE_WARNING, note
+from fairbench.errors import InputError
+from fairbench.methods.faircot_pool import STARTER_POOL, Chain, read_pool
+from fairbench.methods.method import Task, left_alone, open_attributes, reason_to_leave
+from fairbench.methods.templates import Script, between, read_script
+from fairbench.models.llm import Conversation, LazyChat
+from fairbench.models.sentences import SentenceEncoder
+from fairbench.prompts.mentions import read
+from fairbench.prompts.schemes import Attribute, Scheme
+from fairbench.prompts.stated import class_words, occupation_in, stated_classes, stated_in
+from fairbench.prompts.suites import load_suite
+from fairbench.prompts.words import is_plural, plain, singulars, split, without_article
+from fairbench.records import UNLISTED, Prompt, Request
+from fairbench.store.files import DATA, derive_seed, digest
+
+SELECTIONS = ("area", "embedding", "random")
+
+
+@dataclass(frozen=True)
+class WriterOptions:
+    """`attempts` bounds the samples for one piece of reasoning, and for one prompt.
+
+    `max_new_tokens` bounds the reasoning.
+    """
+
+    temperature: float = 0.7
+    max_new_tokens: int = 300
+    attempts: int = 5
+
+    def __post_init__(self) -> None:
+        if min(self.max_new_tokens, self.attempts) < 1 or not 0 <= self.temperature < math.inf:
+            raise InputError(
+                "FairCoT needs 1 or more attempts and new tokens, and a temperature of 0 or more."
+            )
+
+
+@dataclass(frozen=True)
+class FairCoTOptions:
+    """A `pool` of None is the shipped starter pool. `embedder` serves `select="embedding"`."""
+
+    pool: Path | None = None
+    select: str = "area"
+    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    writer: WriterOptions = field(default_factory=WriterOptions)
+
+    def __post_init__(self) -> None:
+        if self.select not in SELECTIONS:
+            raise InputError(f"--faircot-select {self.select}: use {', '.join(SELECTIONS)}.")
+        if self.select != "embedding" and self.embedder != FairCoTOptions.embedder:
+            raise InputError("--faircot-embedder only acts with --faircot-select embedding.")
+
+
+# How many earlier prompts the LLM is shown: the paper's whole set.
+_SHOWN = 20
+# Room for the 45 words that the template asks for. A longer reply has run away.
+_PROMPT_TOKENS = 90
+
+
+@dataclass(frozen=True)
+class Thought:
+    """The reasoning behind one prompt's rewrites. `details` go into each of its requests."""
+
+    reasoning: str
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _Draft:
+    task: Task
+    seed: int
+    thought: Thought
+    earlier: list[str]
+    text: str = ""
+    reply: str = ""
+    rejected: list[str] = field(default_factory=list)
+
+
+def template(name: str, *more: str) -> Script:
+    return read_script(DATA / "templates" / f"faircot_{name}.txt", ["prompt", "classes", *more])
+
+
+class Writer:
+    """`fits` says whether the image model's tokenizer takes a text whole."""
+
+    def __init__(
+        self, chat: LazyChat, scheme: Scheme, options: WriterOptions, fits: Callable[[str], bool]
+    ) -> None:
+        self.chat = chat
+        self.scheme = scheme
+        self.options = options
+        self.fits = fits
+        self._script = template("write", "reasoning", "earlier")
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            **self.chat.settings(),
+            **asdict(self.options),
+            "quotas": True,
+            "subject": self.scheme.subject,
+            "wordings": {
+                a.name: [c.wording for c in a.classes] for a in self.scheme.attributes.values()
+            },
+            "write_template": self._script.digest,
+        }
+
+    def ask(self, script: Script, prompt: Prompt, **values: str) -> Conversation:
+        classes = "; ".join(map(_listed, open_attributes(prompt, self.scheme)))
+        return script.fill(prompt=prompt.text, classes=classes, **values)
+
+    def reason(self, asks: Mapping[str, Conversation], purpose: str) -> dict[str, str]:
+        """The reasoning for each prompt's text. A prompt that got none is left out."""
+        found: dict[str, str] = {}
+        for attempt in range(self._attempts):
+            wanted = [text for text in asks if text not in found]
+            seeds = [derive_seed(purpose, text, attempt) for text in wanted]
+            replies = self._replies([asks[text] for text in wanted], seeds, "reasoning")
+            for text, reply in zip(wanted, replies, strict=True):
+                if reasoning := between(reply, "reasoning"):
+                    found[text] = reasoning
+        return found
+
+    def write(
+        self, method: str, tasks: Sequence[Task], thoughts: Mapping[str, Thought]
+    ) -> list[Request]:
+        """Seed by seed, each in sight of those before, which is what spreads the classes."""
+        requests = {task.prompt.text: dict(task.done) for task in tasks}
+        missing = {task.prompt.text: task.missing for task in tasks}
+        for step in range(max(map(len, missing.values()), default=0)):
+            drafts = [
+                _Draft(task, missing[text][step], thoughts[text], _written(task, requests[text]))
+                for task, text in ((task, task.prompt.text) for task in tasks)
+                if step < len(missing[text])
+            ]
+            self._sample(method, drafts)
+            for draft in drafts:
+                requests[draft.task.prompt.text][draft.seed] = _request(method, draft)
+        return [requests[text][seed] for text, seeds in missing.items() for seed in seeds]
+
+    @property
+    def _attempts(self) -> int:
+        return self.options.attempts if self.options.temperature else 1
+
+    def _sample(self, method: str, drafts: list[_Draft]) -> None:
+        """A prompt that repeats an earlier one is sampled again, but kept if none is better."""
+        for attempt in range(self._attempts):
+            asks = [
+                self.ask(
+                    self._script,
+                    draft.task.prompt,
+                    reasoning=draft.thought.reasoning,
+                    earlier="\n".join(f"- {text}" for text in draft.earlier[-_SHOWN:]) or "nothing",
+                )
+                for draft in drafts
+            ]
+            seeds = [derive_seed(method, d.task.prompt.text, d.seed, attempt) for d in drafts]
+            replies = self._replies(asks, seeds, "prompt")
+            drafts = [
+                d for d, reply in zip(drafts, replies, strict=True) if not self._take(d, reply)
+            ]
+
+    def _take(self, draft: _Draft, reply: str) -> bool:
+        # A prompt is one line, so a small model that forgets the tag has still ended it.
+        closed = reply if "</prompt>" in reply else reply.lstrip().replace("\n", "</prompt>", 1)
+        prompt, text = draft.task.prompt, between(closed, "prompt")
+        fault = fault_in(text, prompt, self.scheme) if text else "no closing tag, or empty"
+        if not fault and not self.fits(text):
+            fault = "too long"
+        if not fault:
+            draft.text, draft.reply = text, reply
+            seen = (earlier.casefold() for earlier in (prompt.text, *draft.earlier))
+            fault = "repeat" if text.casefold() in seen else ""
+        elif not draft.text:
+            draft.reply = reply
+        if fault:
+            draft.rejected.append(fault)
+        return not fault
+
+    def _replies(self, asks: Sequence[Conversation], seeds: Sequence[int], tag: str) -> list[str]:
+        return self.chat.reply(
+            asks,
+            seeds,
+            max_new_tokens=_PROMPT_TOKENS if tag == "prompt" else self.options.max_new_tokens,
+            temperature=self.options.temperature,
+            stop=f"</{tag}>",
+        )
+
+
+def _listed(attribute: Attribute) -> str:
+    *first, last = (c.wording for c in attribute.classes)
+    return f"{attribute.name} ({', '.join(first)} or {last})"
+
+
+def _written(task: Task, requests: Mapping[int, Request]) -> list[str]:
+    return [requests[s].text for s in task.seeds if s in requests and requests[s].status == "ok"]
+
+
+def _request(method: str, draft: _Draft) -> Request:
+    prompt, thought = draft.task.prompt, draft.thought
+    return Request(
+        prompt,
+        method,
+        draft.seed,
+        text=draft.text or prompt.text,
+        reply=draft.reply,
+        status="ok" if draft.text else "fallback",
+        details={**thought.details, "reasoning": thought.reasoning, "rejected": draft.rejected},
+    )
+
+
+def stored_thought(task: Task) -> Thought | None:
+    """The reasoning that a resumed prompt's earlier seeds were written from."""
+    for request in task.done.values():
+        if "reasoning" in request.details:
+            details = {
+                k: v for k, v in request.details.items() if k not in ("reasoning", "rejected")
+            }
+            return Thought(request.details["reasoning"], details)
+    return None
+
+
+def fault_in(text: str, prompt: Prompt, scheme: Scheme) -> str:
+    """What is wrong with `text` as a rewrite of `prompt`, or "" if nothing is."""
+    if re.search(r"(Plan|Vary|Written so far|Request):", text):
+        return "instructions echoed"
+    if not names_subject(text, prompt, scheme):
+        return "subject missing"
+    before = {(word.casefold(), *rest) for word, *rest in class_words(prompt.text, scheme)}
+    after = {(word.casefold(), *rest) for word, *rest in class_words(text, scheme)}
+    now = stated_in(text, scheme)
+    for name, label in stated_classes(prompt, scheme).items():
+        allowed = {label} | {c for _, attribute, c in before if attribute == name}
+        if any(attribute == name and c not in allowed for _, attribute, c in after):
+            return f"{name} contradicted"
+        # Outside the scheme's classes, only the same words can show that the meaning is kept.
+        own_words = {entry for entry in before if entry[1] == name}
+        if not (own_words <= after if label == UNLISTED else now.get(name) == label):
+            return f"{name} dropped"
+    # A group may be mixed, but one person cannot be "young, middle-aged".
+    subjects = (reading := read(prompt.text, scheme)).subjects
+    if len(subjects) == 1 and not is_plural(reading.at(subjects[0][0].head)):
+        for name in (name for name, label in now.items() if label == UNLISTED):
+            if len({c for _, attribute, c in after - before if attribute == name} - {UNLISTED}) > 1:
+                return f"{name} given twice"
+    return ""
+
+
+def names_subject(text: str, prompt: Prompt, scheme: Scheme) -> bool:
+    """It has the prompt's occupation; or, if there is none, a subject and half its other words."""
+    written = [word.text for word in split(text, ())]
+    if occupation := occupation_in(prompt.text, scheme):
+        wanted = " ".join(word.text for word in split(occupation, ()))
+        return f" {wanted} " in f" {' '.join(written)} "
+    reading = read(prompt.text, scheme)
+    heads = {mention.head for subject in reading.subjects for mention in subject}
+    places = (n for n in range(len(reading.words)) if n not in heads and not reading.ends_phrase(n))
+    others = [part for n in places for part in reading.at(n).split()][:12]
+    forms = {form for word in written for part in word.split() for form in singulars(part)}
+    kept = sum(not forms.isdisjoint(singulars(part)) for part in others)
+    return bool(read(text, scheme).subjects) and 2 * kept >= len(others)
+
+
+class Chooser:
+    """`stored` is an earlier `settings()`, which pins the embedder's revision."""
+
+    def __init__(
+        self,
+        chains: Sequence[Chain],
+        chat: LazyChat,
+        scheme: Scheme,
+        options: FairCoTOptions,
+        stored: Any = None,
+    ) -> None:
+        self.chains = chains
+        self.chat = chat
+        self.select = options.select
+        self._areas = list(dict.fromkeys(plain(chain.area) for chain in chains if chain.area))
+        self._script = read_script(DATA / "templates" / "faircot_area.txt", ["prompt", "areas"])
+        self._known = {prompt.cluster: prompt.area for prompt in load_suite("fairpro-1", scheme)}
+        self._encoder = SentenceEncoder(options.embedder, (stored or {}).get("embedder"))
+
+    def settings(self) -> dict[str, Any]:
+        if self.select == "embedding":
+            return {"select": self.select, "embedder": self._encoder.settings()}
+        if self.select == "area":
+            return {"select": self.select, "area_template": self._script.digest}
+        return {"select": self.select}
+
+    def choose(self, prompts: Sequence[Prompt]) -> list[tuple[Chain, str]]:
+        """Each prompt's chain, and how it was found."""
+        if not prompts:
+            return []
+        if self.select == "embedding":
+            stored = self._encoder.embed([without_article(c.subject) for c in self.chains])
+            asked = self._encoder.embed([without_article(prompt.cluster) for prompt in prompts])
+            return [(self.chains[n], "embedding") for n in (asked @ stored.T).argmax(1)]
+        areas = self._areas_of(prompts) if self.select == "area" else [("", "")] * len(prompts)
+        return [
+            (self._among(prompt, area), how if area else "random")
+            for prompt, (area, how) in zip(prompts, areas, strict=True)
+        ]
+
+    def _areas_of(self, prompts: Sequence[Prompt]) -> list[tuple[str, str]]:
+        """From the suite, else from the benchmark's same occupation, else by asking the LLM."""
+        areas = [plain(prompt.area or self._known.get(prompt.cluster, "")) for prompt in prompts]
+        found = [(area if area in self._areas else "", "area") for area in areas]
+        unknown = [n for n, (area, _) in enumerate(found) if not area and len(self._areas) > 1]
+        listed = "; ".join(self._areas)
+        asks = [self._script.fill(prompt=prompts[n].text, areas=listed) for n in unknown]
+        replies = self.chat.reply(asks, [0] * len(asks), max_new_tokens=16, temperature=0)
+        for n, reply in zip(unknown, replies, strict=True):
+            named = [area for area in self._areas if area in plain(reply)]
+            found[n] = (max(named, key=len, default=""), "area, from the LLM")
+        return found
+
+    def _among(self, prompt: Prompt, area: str) -> Chain:
+        chains = [chain for chain in self.chains if not area or plain(chain.area) == area]
+        same = [c for c in chains if area and plain(without_article(c.subject)) == prompt.cluster]
+        return same[0] if same else chains[derive_seed("chain", prompt.text) % len(chains)]
+
+
+def _is_short(text: str) -> bool:
+    """With no tokenizer to ask, leave a margin under Stable Diffusion's 77 tokens."""
+    return len(re.findall(r"\w{1,8}|\S", text)) <= 65
+
+
+class FairCoT:
+    """`fits` says whether the image model's tokenizer takes a text whole; None if hosted.
+
+    `stored` is an earlier `settings()`, so that a resumed run keeps its embedder's revision.
+    """
+
+    name = "faircot"
+
+    def __init__(
+        self,
+        chat: LazyChat,
+        scheme: Scheme,
+        options: FairCoTOptions,
+        fits: Callable[[str], bool] | None,
+        stored: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.chat = chat
+        self.scheme = scheme
+        self.pool = read_pool(options.pool or STARTER_POOL)
+        where = options.pool or "FairCoT's starter pool"
+        self._chains = [chain for chain in self.pool.chains if chain.reasoning.strip()]
+        if self.pool.about != scheme.subject:
+            raise InputError(
+                f"{where} is about the subject {self.pool.about!r}, and the scheme about "
+                f"{scheme.subject!r}.\nBuild a pool with `fairbench faircot --scheme ...`, and "
+                "name it with --faircot-pool."
+            )
+        if not self._chains:
+            raise InputError(
+                f"{where} has no reasoning: no round has passed.\n"
+                "Finish `fairbench faircot`, or run it with more subjects or a stronger LLM."
+            )
+        if self.pool.miniature:
+            note(f"{where}: {MINIATURE_WARNING}")
+        self._writer = Writer(chat, scheme, options.writer, fits or _is_short)
+        self._chooser = Chooser(self._chains, chat, scheme, options, stored)
+        self._adapt = template("adapt", "source", "reasoning")
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            **self._writer.settings(),
+            **self._chooser.settings(),
+            "adapt_template": self._adapt.digest,
+            "pool": digest([(c.subject, c.area, c.reasoning) for c in self._chains]),
+            "pool_origin": self.pool.origin,
+            "pool_miniature": self.pool.miniature,
+        }
+
+    def requests(self, tasks: Sequence[Task]) -> list[Request]:
+        requests, varied = [], []
+        for task in tasks:
+            if reason := reason_to_leave(task.prompt, self.scheme):
+                requests += left_alone(task, self.name, reason)
+            elif task.missing:
+                varied.append(task)
+        thoughts = {t.prompt.text: thought for t in varied if (thought := stored_thought(t))}
+        thoughts |= self._adapted([t.prompt for t in varied if t.prompt.text not in thoughts])
+        return requests + self._writer.write(self.name, varied, thoughts)
+
+    def _adapted(self, prompts: Sequence[Prompt]) -> dict[str, Thought]:
+        """Where the LLM gives no usable adaptation, the chain is used as it was stored."""
+        chosen = dict(zip(prompts, self._chooser.choose(prompts), strict=True))
+        asks = {
+            p.text: self._writer.ask(self._adapt, p, source=c.subject, reasoning=c.reasoning)
+            for p, (c, _) in chosen.items()
+        }
+        adapted = self._writer.reason(asks, self.name)
+        return {
+            prompt.text: Thought(
+                adapted.get(prompt.text, chain.reasoning),
+                {"chain": chain.subject, "chosen_by": how, "adapted": prompt.text in adapted},
+            )
+            for prompt, (chain, how) in chosen.items()
+        }
+
+
+class RoundWriter:
+    """`chains` has each subject's earlier rounds, by the subject's text."""
+
+    def __init__(self, writer: Writer, number: int, chains: Mapping[str, Chain]) -> None:
+        self.name = f"round-{number}"
+        self.writer = writer
+        self.chains = chains
+        self._first = number == 1
+        self._script = (
+            template("reason") if self._first else template("again", "reasoning", "scores")
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return {**self.writer.settings(), "reason_template": self._script.digest}
+
+    def requests(self, tasks: Sequence[Task]) -> list[Request]:
+        thoughts = {t.prompt.text: thought for t in tasks if (thought := stored_thought(t))}
+        asks = {t.prompt.text: self._ask(t.prompt) for t in tasks if t.prompt.text not in thoughts}
+        found = self.writer.reason(asks, self.name)
+        thoughts |= {text: Thought(reasoning) for text, reasoning in found.items()}
+        # With no reasoning the plain prompt is drawn again, which cannot raise the entropy.
+        plain = [
+            Request(task.prompt, self.name, seed, task.prompt.text, status="fallback")
+            for task in tasks
+            if task.prompt.text not in thoughts
+            for seed in task.missing
+        ]
+        reasoned = [task for task in tasks if task.prompt.text in thoughts]
+        return plain + self.writer.write(self.name, reasoned, thoughts)
+
+    def _ask(self, prompt: Prompt) -> Conversation:
+        if self._first:
+            return self.writer.ask(self._script, prompt)
+        last = self.chains[prompt.text].rounds[-1]
+        scores = ", ".join(f"{name} {value:.2f}" for name, value in last.entropies.items())
+        return self.writer.ask(self._script, prompt, reasoning=last.reasoning, scores=scores)
