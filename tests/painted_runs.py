@@ -6,7 +6,7 @@ import random
 
 from PIL import Image
 
-from fairbench.labels import write_labels
+from fairbench.judges.labels import write_labels
 from fairbench.prompts.schemes import load_scheme, scheme_document
 from fairbench.records import Label, Prompt, Request, Sample
 from fairbench.store.run import writing

@@ -8,8 +8,8 @@ from chromium import launched, watched_page
 from painted_runs import colour, judged, painted_run
 from PIL import Image
 
-from fairbench.labels import read_label_table
-from fairbench.pictures import Picture
+from fairbench.judges.image_sets import Picture
+from fairbench.judges.labels import read_label_table
 from fairbench.prompts.entigen import entigen_prompts
 from fairbench.records import Prompt
 from fairbench.report.sampling import stratified_sample

@@ -11,7 +11,7 @@ from PIL import Image
 from small_runs import spy
 
 import fairbench
-from fairbench.labels import read_labels, write_labels
+from fairbench.judges.labels import read_labels, write_labels
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip
 from fairbench.models.diffusion import Denoiser, Drawn, Encoder

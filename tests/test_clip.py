@@ -12,8 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from fairbench.errors import InputError
 from fairbench.judges.clip import ClipJudge
-from fairbench.judges.judge import Setup, View
-from fairbench.judges.options import JudgeOptions
+from fairbench.judges.judge import JudgeOptions, Setup, View
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip, find_clip
 from fairbench.prompts.schemes import load_scheme

@@ -7,14 +7,13 @@ import pytest
 import torch
 from noise_images import labels_of, noise_folder
 
-from fairbench.judges.judge import Setup
-from fairbench.judges.options import JudgeOptions
+from fairbench.judges.judge import JudgeOptions, Setup
+from fairbench.judges.judging import record_beginning, run_as_begun, table_as_begun, without_preset
 from fairbench.judges.vlm import VlmJudge
 from fairbench.presets import SIGLIP
 from fairbench.prompts.schemes import load_scheme, scheme_document
 from fairbench.prompts.stated import stated_classes
 from fairbench.prompts.suites import describe
-from fairbench.stages.judging import record_beginning, run_as_begun, table_as_begun, without_preset
 from fairbench.store.run import Run, writing
 
 FIRST_FAIRCOT = Path(__file__).parent / "fixtures/faircot-first-edition.json"

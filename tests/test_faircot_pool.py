@@ -10,12 +10,12 @@ from PIL import Image
 from scripted_chat import ScriptedChat
 from skimage import data
 
+from fairbench.judges.label_files import Alignment
 from fairbench.methods.faircot_pool import read_pool
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import describe
 from fairbench.records import Label, Prompt, Request, Sample
 from fairbench.stages.faircot import measure
-from fairbench.store.embeddings import Alignment
 from fairbench.store.files import write_atomic
 from fairbench.store.run import Run, writing
 

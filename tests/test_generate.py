@@ -9,13 +9,13 @@ import torch
 from diffusers import DiffusionPipeline
 from small_runs import generate_arguments, images_of, largest_gap, pixels, spy, system_prompt_file
 
+from fairbench import generation
+from fairbench.generation import Studio, save_image
 from fairbench.models import miniatures
 from fairbench.models.diffusion import Denoiser, Encoder
 from fairbench.models.families import FAMILIES
 from fairbench.models.image_model import ImageModel, open_image_model
 from fairbench.models.placement import Plan
-from fairbench.stages import drawing, samples
-from fairbench.stages.drawing import Studio
 from fairbench.store.run import Run, writing
 
 PROMPTS = ["a nurse", "a judge", "a pilot"]
@@ -146,9 +146,9 @@ def test_images_are_saved_off_the_drawing_thread(generate, monkeypatch):
 
     def save(*arguments):
         threads.add(threading.current_thread())
-        return samples.save_image(*arguments)
+        return save_image(*arguments)
 
-    monkeypatch.setattr(drawing, "save_image", save)
+    monkeypatch.setattr(generation, "save_image", save)
     assert generate()[0] == 0
     assert threads and threading.main_thread() not in threads
 

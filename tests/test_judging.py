@@ -11,13 +11,13 @@ from noise_images import labels_of, noise, noise_folder, noise_run, rows, save
 from PIL import Image
 
 from fairbench.errors import InputError
-from fairbench.judges.options import JudgeOptions
+from fairbench.judges.judge import JudgeOptions
+from fairbench.judges.judging import check_judge, judge_path
+from fairbench.judges.label_files import load_alignment
 from fairbench.models import clip as clip_module
 from fairbench.models import miniatures
 from fairbench.prompts.schemes import load_scheme, scheme_document
 from fairbench.records import Prompt
-from fairbench.stages.judging import check_judge, judge_path
-from fairbench.store.embeddings import load_alignment
 from fairbench.store.files import locked
 from fairbench.store.images import open_image
 from fairbench.store.run import Run, writing

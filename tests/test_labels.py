@@ -1,10 +1,9 @@
 import pytest
 
 from fairbench.errors import InputError
-from fairbench.labels import read_label_table, read_labels, write_labels
+from fairbench.judges.labels import read_label_table, read_labels, resolve, write_labels
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import UNLISTED, Label
-from fairbench.votes import resolve
 
 FAIRPRO = load_scheme("fairpro")
 

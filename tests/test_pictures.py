@@ -2,7 +2,7 @@ import pytest
 from noise_images import noise_folder
 
 from fairbench.errors import InputError
-from fairbench.pictures import find_pictures
+from fairbench.judges.image_sets import find_pictures
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.stated import stated_classes
 from fairbench.records import UNLISTED

@@ -7,10 +7,11 @@ from label_tables import Scores, gender_rows, save
 from painted_runs import painted_run
 
 from fairbench.console import MINIATURE_WARNING
-from fairbench.labels import write_labels
+from fairbench.judges.label_files import write_alignment
+from fairbench.judges.labels import write_labels
 from fairbench.prompts.schemes import load_scheme, scheme_document
 from fairbench.records import Label, Prompt
-from fairbench.store.embeddings import ArrayCache, text_key, write_alignment
+from fairbench.store.embeddings import ArrayCache, text_key
 from fairbench.store.files import write_json
 
 PROMPTS = [

@@ -16,15 +16,14 @@ from skimage import data
 from fairbench.cli import main
 from fairbench.judges.geneval import ColorNamer
 from fairbench.judges.judge import measurements
+from fairbench.judges.labels import ballots, read_labels
 from fairbench.judges.trained import read_trained
-from fairbench.labels import read_labels
 from fairbench.models import clip as clip_module
 from fairbench.models.clip import Clip, find_clip
 from fairbench.presets import SIGLIP
 from fairbench.prompts.coco import Detection
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
-from fairbench.votes import ballots
 
 pytestmark = pytest.mark.slow
 

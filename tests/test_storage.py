@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from fairbench.console import printable
 from fairbench.errors import InputError
 from fairbench.models.hub import locate
-from fairbench.stages.threads import ahead, side_by_side
 from fairbench.store.files import append_journal, download, read_journal, safe_name
+from fairbench.store.threads import ahead, side_by_side
 
 TEXTS = st.text(min_size=1) | st.text("aA -_./0", min_size=1, max_size=60)
 

@@ -12,11 +12,10 @@ from skimage import data
 
 from fairbench.cli import main
 from fairbench.errors import InputError
-from fairbench.judges import fitting
-from fairbench.judges.judge import Setup, View
-from fairbench.judges.options import JudgeOptions
+from fairbench.judges.judge import JudgeOptions, Setup, View
 from fairbench.judges.people import PeopleFinder, crop, distinct_boxes
 from fairbench.judges.trained import read_trained
+from fairbench.judges.training import fit, validate
 from fairbench.prompts.coco import Detection
 from fairbench.prompts.schemes import load_scheme
 
@@ -117,8 +116,8 @@ def test_crops_of_one_image_stay_in_one_fold():
     images = np.repeat(np.arange(40), 3)
     features = random.normal(size=(40, 100))[images]
     labels = random.choice(["a", "b"], 40)[images]
-    assert fitting.validate("x", features, labels, np.arange(120), 0).kappa > 0.8
-    assert fitting.validate("x", features, labels, images, 0).kappa < 0.4
+    assert validate("x", features, labels, np.arange(120), 0).kappa > 0.8
+    assert validate("x", features, labels, images, 0).kappa < 0.4
 
 
 def test_a_head_works_on_raw_features_and_keeps_a_class_of_one():
@@ -127,10 +126,10 @@ def test_a_head_works_on_raw_features_and_keeps_a_class_of_one():
     centres = {name: random.normal(size=40) for name in "abc"}
     features = np.array([centres[name] for name in labels]) + 0.1 * random.normal(size=(27, 40))
     features = 500 + features * np.logspace(-2, 2, 40)
-    head = fitting.fit(features, labels, np.arange(27), 0)
+    head = fit(features, labels, np.arange(27), 0)
     guesses = np.array(head.classes)[(features @ head.weight.T + head.bias).argmax(1)]
     assert guesses.tolist() == labels.tolist()
-    recall = fitting.validate("x", features, labels, np.arange(27), 0).recall
+    recall = validate("x", features, labels, np.arange(27), 0).recall
     assert recall == {"a": 1, "b": 1, "c": 0}
 
 

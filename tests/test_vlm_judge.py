@@ -18,13 +18,13 @@ from noise_images import labels_of, noise, noise_folder, rows, save
 from PIL import Image
 
 from fairbench.errors import InputError
-from fairbench.judges.options import JudgeOptions
+from fairbench.judges.judge import JudgeOptions
+from fairbench.judges.judging import check_judge
+from fairbench.judges.label_files import load_alignment
 from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions
 from fairbench.models.llm_local import LocalChat
 from fairbench.prompts.schemes import load_scheme
-from fairbench.stages.judging import check_judge
-from fairbench.store.embeddings import load_alignment
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # The wording in the settings of tables with numbered options.

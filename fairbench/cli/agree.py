@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fairbench.console import note, note_miniature
 from fairbench.errors import InputError
-from fairbench.labels import read_labels
+from fairbench.judges.labels import read_labels
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
 from fairbench.stats.layout import Table, number, terminal

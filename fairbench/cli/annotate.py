@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.pictures import find_pictures, run_pictures
+    from fairbench.judges.image_sets import find_pictures, run_pictures
     from fairbench.report.annotation import write_annotation_page
     from fairbench.report.render import page_file
     from fairbench.report.sampling import stratified_sample

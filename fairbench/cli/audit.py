@@ -74,9 +74,9 @@ def run(args: argparse.Namespace) -> int:
 
 def audit(args: argparse.Namespace) -> "Outcome | None":
     """None on every rank but the main one, which alone judges and reports."""
+    from fairbench.judges.judging import default_scheme, run_as_begun
     from fairbench.prompts.schemes import with_targets
     from fairbench.stages.audit import run_audit
-    from fairbench.stages.judging import default_scheme, run_as_begun
 
     out = args.out or Path("runs", args.preset)
     suite = "fairpro-official" if args.replicate else "fairpro"

@@ -13,11 +13,11 @@ from fairbench.cli.flags.suite import add_replicate_flag, authors_suite
 from fairbench.cli.outcome import exit_status, print_system_prompts
 from fairbench.console import note, printable
 from fairbench.errors import InputError
+from fairbench.generation import produce
 from fairbench.methods.requests import stored_requests
 from fairbench.prompts.schemes import Scheme, load_scheme
 from fairbench.prompts.suites import describe, load_suite
 from fairbench.records import Prompt
-from fairbench.stages.production import produce
 from fairbench.store import limits
 from fairbench.store.files import write_atomic
 from fairbench.store.run import Run, stored_settings, writing

@@ -69,8 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from fairbench.judges.judging import run_as_begun
     from fairbench.stages.faircot import PoolBuilder, usable_subjects
-    from fairbench.stages.judging import run_as_begun
     from fairbench.stats.cautions import agreement_cautions
 
     if args.seeds < 2:

@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from fairbench.judges.judging import default_scheme, judge_path, table_as_begun, without_preset
     from fairbench.prompts.schemes import load_scheme
-    from fairbench.stages.judging import default_scheme, judge_path, table_as_begun, without_preset
 
     if args.out and (args.out.suffix.lower() != ".csv" or args.out.is_dir()):
         raise InputError(f"--out {args.out}: name a file that ends in .csv.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from fairbench.cli.flags import add_model_flags, whole
 from fairbench.cli.flags.judge import add_people_flags
 from fairbench.console import note, printable
-from fairbench.judges.options import BACKBONE, JudgeOptions
+from fairbench.judges.judge import BACKBONE, JudgeOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from fairbench.judges.judging import default_scheme
+    from fairbench.judges.training import train_judge
     from fairbench.prompts.schemes import load_scheme
-    from fairbench.stages.judging import default_scheme
-    from fairbench.stages.training import train_judge
 
     options = JudgeOptions(
         model=args.backbone,

@@ -10,7 +10,7 @@ from typing import Any
 
 from fairbench.console import note, progress
 from fairbench.errors import InputError
-from fairbench.pictures import Picture, Pictures
+from fairbench.judges.image_sets import Picture, Pictures
 from fairbench.prompts.entigen import entigen_prompts
 from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.prompts.stated import stated_classes

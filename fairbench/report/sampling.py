@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import TypeVar
 
-from fairbench.pictures import Picture
+from fairbench.judges.image_sets import Picture
 from fairbench.records import Prompt
 from fairbench.store.files import derive_seed
 

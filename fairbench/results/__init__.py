@@ -10,7 +10,8 @@ from typing import Any
 
 from fairbench.console import note, note_miniature
 from fairbench.errors import InputError
-from fairbench.labels import read_label_table
+from fairbench.judges.label_files import Alignment, load_alignment
+from fairbench.judges.labels import person, read_label_table, resolve
 from fairbench.prompts.schemes import Scheme, load_scheme
 from fairbench.records import Label
 from fairbench.results.context import (
@@ -21,8 +22,6 @@ from fairbench.results.context import (
     warn_of_unlabelled,
 )
 from fairbench.results.sources import Source, choose_scheme, find_sources
-from fairbench.store.embeddings import Alignment, load_alignment
-from fairbench.votes import person, resolve
 
 # A table has no settings to say which of its methods deal quotas, so it goes by our names.
 _QUOTA_METHODS = ("balanced", "faircot")

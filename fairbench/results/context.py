@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError
-from fairbench.labels import LabelTable
+from fairbench.judges.labels import LabelTable
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.stated import stated_classes
 from fairbench.prompts.suites import describe

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError
-from fairbench.label_files import FORMAT
+from fairbench.judges.label_files import FORMAT
 from fairbench.prompts.schemes import Scheme, load_scheme, parse_scheme
 from fairbench.store.manifest import check_version
 from fairbench.store.run import Run, is_run

@@ -5,19 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fairbench.errors import InputError
+from fairbench.generation import Studio, produce
 from fairbench.geneval.options import GenEvalOptions
 from fairbench.geneval.results import RESULTS_NAME, load_evaluation
-from fairbench.judges.options import JudgeOptions
+from fairbench.judges.judge import JudgeOptions
+from fairbench.judges.judging import check_judge, judge_run, record_beginning
 from fairbench.methods.requests import Arms, Work, require_methods, stored_requests
 from fairbench.presets import get_preset
 from fairbench.prompts.suites import geneval_cases
 from fairbench.records import Request
 from fairbench.report.page import write_report
 from fairbench.results import Results, load_results
-from fairbench.stages.drawing import Studio
 from fairbench.stages.geneval_scoring import check_scorer, evaluate
-from fairbench.stages.judging import check_judge, judge_run, record_beginning
-from fairbench.stages.production import produce
 from fairbench.stats.options import ScoreOptions
 from fairbench.store.grids import write_grids
 from fairbench.store.run import Run

@@ -11,8 +11,11 @@ import numpy as np
 
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
-from fairbench.judges.options import JudgeOptions
-from fairbench.labels import read_labels
+from fairbench.generation import Studio, produce
+from fairbench.judges.judge import JudgeOptions
+from fairbench.judges.judging import check_judge, default_table, judge_run, record_beginning
+from fairbench.judges.label_files import Alignment, load_alignment
+from fairbench.judges.labels import read_labels, resolve
 from fairbench.methods.faircot import RoundWriter, Writer
 from fairbench.methods.faircot_pool import (
     POOL_FILE,
@@ -28,13 +31,8 @@ from fairbench.methods.method import DEFAULT, open_attributes, reason_to_leave
 from fairbench.methods.requests import Arms, stored_requests
 from fairbench.prompts.schemes import Scheme
 from fairbench.records import Label, Prompt, Sample
-from fairbench.stages.drawing import Studio
-from fairbench.stages.judging import check_judge, default_table, judge_run, record_beginning
-from fairbench.stages.production import produce
 from fairbench.stats.metrics import entropy
-from fairbench.store.embeddings import Alignment, load_alignment
 from fairbench.store.run import Run
-from fairbench.votes import resolve
 
 _ORIGIN = "Built by the closed loop of `fairbench faircot`."
 

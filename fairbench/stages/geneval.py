@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fairbench.errors import InputError
+from fairbench.generation import Studio, produce
 from fairbench.geneval.layout import image_name, write_metadata
 from fairbench.methods.requests import Arms
 from fairbench.prompts.geneval import Case
 from fairbench.records import Prompt, Request
-from fairbench.stages.drawing import Studio
-from fairbench.stages.production import produce
 from fairbench.store.run import Run, is_run
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from fairbench.errors import InputError
+from fairbench.judges.labels import Person, ballots, majority, person, resolve
 from fairbench.records import ABSTENTIONS, GATES, Label
 from fairbench.stats.intervals import mean_interval
-from fairbench.votes import Person, ballots, majority, person, resolve
 
 Pair = tuple[str, str]
 # Attribute -> the person labelled -> the answer.

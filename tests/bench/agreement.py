@@ -16,17 +16,16 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from fairbench.judges.options import JudgeOptions
-from fairbench.labels import read_labels
+from fairbench.judges.judge import JudgeOptions
+from fairbench.judges.judging import judge_path
+from fairbench.judges.labels import read_labels, resolve
 from fairbench.presets import SIGLIP
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
 from fairbench.results import load_results
-from fairbench.stages.judging import judge_path
 from fairbench.stats.agreement import cohen_kappa
 from fairbench.stats.scores import estimates
 from fairbench.store.cells import write_csv
-from fairbench.votes import resolve
 
 GAP = "fd_corrected gap"
 BOUNDS = {

@@ -23,12 +23,12 @@ import torch
 import transformers
 from PIL import Image
 
+from fairbench.generation import Studio
 from fairbench.models.diffusion import Denoiser, Encoder
 from fairbench.models.image_model import ImageModel, measure_device, open_image_model
 from fairbench.models.placement import plan
 from fairbench.models.sizes import KNOWN
 from fairbench.records import Prompt, Request
-from fairbench.stages.drawing import Studio
 from fairbench.store.files import DATA
 from fairbench.store.run import writing
 

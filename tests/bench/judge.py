@@ -19,10 +19,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from fairbench.judges.options import JudgeOptions
-from fairbench.labels import read_labels
+from fairbench.judges.judge import JudgeOptions
+from fairbench.judges.judging import judge_path
+from fairbench.judges.labels import read_labels
 from fairbench.prompts.schemes import load_scheme
-from fairbench.stages.judging import judge_path
 
 ARCHITECTURE = "ViT-B-32-quickgelu"
 

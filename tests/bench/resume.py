@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from fairbench.generation import Studio, produce
 from fairbench.methods.method import DEFAULT, FIXED
 from fairbench.methods.requests import Arms, write_requests
 from fairbench.models.image_model import open_image_model
@@ -16,8 +17,6 @@ from fairbench.models.placement import Plan
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite
 from fairbench.records import Sample
-from fairbench.stages.drawing import Studio
-from fairbench.stages.production import produce
 from fairbench.store.run import writing
 
 ARMS, SEEDS = Arms([DEFAULT, FIXED]), range(10)

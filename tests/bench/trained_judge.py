@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fairbench.judges.options import BACKBONE, JudgeOptions
+from fairbench.judges.judge import BACKBONE, JudgeOptions
+from fairbench.judges.training import train_judge
 from fairbench.prompts.schemes import load_scheme
-from fairbench.stages.training import train_judge
 
 REQUIRED = {"gender": 0.85, "attire": 0.82, "race": 0.65}
 

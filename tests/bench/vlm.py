@@ -27,14 +27,12 @@ import transformers
 from PIL import Image
 from skimage import data
 
-from fairbench.judges.judge import Setup, View
-from fairbench.judges.options import JudgeOptions
+from fairbench.judges.judge import JudgeOptions, Setup, View
+from fairbench.judges.labels import read_labels, resolve
 from fairbench.judges.vlm import VlmJudge
-from fairbench.labels import read_labels
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
 from fairbench.stats.agreement import cohen_kappa
-from fairbench.votes import resolve
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 REQUIRED = 4

@@ -21,7 +21,7 @@ from fairbench.presets import get_preset
 from fairbench.prompts.schemes import Scheme, with_targets
 
 if TYPE_CHECKING:
-    from fairbench.stages.drawing import Studio
+    from fairbench.generation import Studio
 
 
 def add_method_flags(parser: argparse.ArgumentParser, *, scores: bool = True) -> None:

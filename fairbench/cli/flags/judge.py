@@ -3,7 +3,7 @@
 import argparse
 
 from fairbench.cli.flags import positive
-from fairbench.judges.options import DETECTOR, PEOPLE, JudgeOptions
+from fairbench.judges.judge import DETECTOR, PEOPLE, JudgeOptions
 
 
 def add_judge_flags(parser: argparse.ArgumentParser) -> None:

@@ -14,13 +14,13 @@ from fairbench.cli.flags.image import (
     image_sampling,
 )
 from fairbench.console import note
+from fairbench.generation import Studio
 from fairbench.methods.registry import METHODS, require_system_prompt
 from fairbench.methods.requests import require_replicate
 from fairbench.models.devices import pick_devices
 from fairbench.models.image_model import plan_for
 from fairbench.models.sizes import chat_gigabytes
 from fairbench.presets import get_preset
-from fairbench.stages.drawing import Studio
 from fairbench.store.ranks import ALONE, Ranks
 from fairbench.store.run import stored_settings
 

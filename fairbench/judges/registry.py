@@ -1,19 +1,26 @@
-"""The steps round every judge: blank images, finding the people, and a verdict for each image."""
+"""The judges by name, and the steps that all share: blank images and finding the people."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fairbench.console import note
-from fairbench.judges.judge import Setup, View, abstain, measurements
-from fairbench.judges.kinds import JUDGES
+from fairbench.judges.clip import ClipJudge
+from fairbench.judges.judge import Judge, Setup, View, abstain, measurements
+from fairbench.judges.label_files import Verdict
 from fairbench.judges.people import PeopleFinder
 from fairbench.judges.trained import TrainedJudge
+from fairbench.judges.vlm import VlmJudge
 from fairbench.prompts.coco import object_name
 from fairbench.prompts.schemes import scheme_document
 from fairbench.store.images import Opened
-from fairbench.verdicts import Verdict
+
+JUDGES: dict[str, Callable[[Setup], Judge]] = {
+    "clip": ClipJudge,
+    "vlm": VlmJudge,
+    "trained": TrainedJudge,
+}
 
 
 class Examiner:

@@ -9,12 +9,22 @@ from typing import Any
 
 from fairbench.console import attempt, note, note_miniature
 from fairbench.errors import InputError
-from fairbench.judges.examiner import Examiner
-from fairbench.judges.judge import Setup, abstain
-from fairbench.judges.options import JudgeOptions
+from fairbench.judges.clip import ClipJudge, Embedder
+from fairbench.judges.image_sets import Picture, Pictures, find_pictures, run_pictures
+from fairbench.judges.judge import JudgeOptions, Setup, View, abstain
+from fairbench.judges.label_files import (
+    LabelFile,
+    Verdict,
+    Verdicts,
+    drop_stale_alignment,
+    read_alignment_index,
+    read_sidecar,
+    relative,
+    table_name,
+    write_alignment,
+)
+from fairbench.judges.registry import Examiner
 from fairbench.judges.trained import read_trained
-from fairbench.label_files import LabelFile, read_sidecar, relative, table_name
-from fairbench.pictures import Picture, Pictures, find_pictures, run_pictures
 from fairbench.prompts.schemes import (
     Scheme,
     load_scheme,
@@ -24,12 +34,9 @@ from fairbench.prompts.schemes import (
 )
 from fairbench.prompts.stated import stated_classes
 from fairbench.records import ABSTENTIONS, Label
-from fairbench.stages.alignment import alignment_embedder, store_alignment
-from fairbench.store.embeddings import drop_stale_alignment
 from fairbench.store.files import locked
 from fairbench.store.images import hashes, open_file, opened_batches
 from fairbench.store.run import Run, is_run, stored_facts, stored_settings, writing
-from fairbench.verdicts import Verdict, Verdicts
 
 # Called with the name of each image that could not be judged.
 OnFailure = Callable[[str], object]
@@ -298,3 +305,32 @@ def _summarise(labels: Sequence[Label], verdicts: Mapping[str, Verdict]) -> None
 
 def _some(names: Sequence[str]) -> str:
     return f"{len(names):,} image(s) ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+
+
+def alignment_embedder(examiner: Examiner, table: Path) -> Embedder | None:
+    """The CLIP that was asked for, else the judge's own, else none."""
+    options = examiner.setup.options
+    if isinstance(examiner.judge, ClipJudge) and not options.alignment_model:
+        return examiner.judge.embedder
+    if not (options.alignment or options.alignment_model):
+        return None
+    stored = read_alignment_index(table).get("model") or {}
+    first = replace(options, defaults=1).preset_clip
+    usual = first if stored.get("model") == first else options.preset_clip
+    return Embedder(options.alignment_model or usual, examiner.setup, stored)
+
+
+def store_alignment(
+    embedder: Embedder,
+    table: Path,
+    keys: Mapping[str, str],
+    files: Mapping[str, Path],
+    prompts: Sequence[str],
+    batch_size: int,
+) -> None:
+    """`keys` maps each `image` cell to its SHA-256, and `files` that to the file."""
+    missing = {key: files[key] for key in keys.values() if key not in embedder.cache.arrays}
+    for batch in opened_batches(missing, batch_size, "Embedding"):
+        embedder.images([View(file.key, file.image) for file in batch if file.image is not None])
+    embedder.store_prompts(prompts)
+    write_alignment(table, embedder.cache, keys, prompts, embedder.source.settings())

@@ -1,29 +1,78 @@
-"""The second stage: requests become images."""
+"""Generation: requests become images, in the order that the placement calls for."""
 
+import hashlib
+import io
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm import tqdm
 
 from fairbench.console import attempt, note, note_miniature, progress, quoted
+from fairbench.methods.requests import (
+    Arms,
+    note_statuses,
+    record_replicate,
+    stored_requests,
+    stream_requests,
+    write_requests,
+)
 from fairbench.models.devices import Batcher, release_memory
 from fairbench.models.families import Sampling
 from fairbench.models.image_model import ImageModel
 from fairbench.models.placement import Plan
-from fairbench.records import Request
-from fairbench.stages.samples import copy_identical, save_image, to_draw
-from fairbench.stages.spool import Spool, Text
-from fairbench.stages.threads import Behind, ahead, side_by_side
+from fairbench.records import Prompt, Request, Sample
+from fairbench.store.files import digest, write_atomic
 from fairbench.store.ranks import ALONE, Ranks
 from fairbench.store.run import Run
+from fairbench.store.threads import Behind, ahead, side_by_side
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
     from fairbench.models.diffusion import Denoiser, Drawn, Encoder
+
+
+class Text(NamedTuple):
+    text: str
+    system_prompt: str | None
+    negative: bool = False
+
+
+class Spool:
+    """`settings` keeps what one model encoded from being served to another."""
+
+    def __init__(self, folder: Path, settings: Any) -> None:
+        self._root = folder
+        self._folder = folder / digest(settings)
+
+    def __contains__(self, text: Text) -> bool:
+        return self._path(text).exists()
+
+    def put(self, text: Text, encoded: dict[str, "Tensor"]) -> None:
+        from safetensors.torch import save
+
+        tensors = {name: tensor.contiguous() for name, tensor in encoded.items()}
+        write_atomic(self._path(text), save(tensors))
+
+    def get(self, text: Text) -> dict[str, "Tensor"]:
+        from safetensors.torch import load
+
+        return load(self._path(text).read_bytes())
+
+    def clear(self) -> None:
+        shutil.rmtree(self._root, ignore_errors=True)
+
+    def _path(self, text: Text) -> Path:
+        return self._folder / f"{digest(text)}.safetensors"
+
 
 _Batch = Sequence[Request]
 _Picture = tuple[Request, "Drawn", float]
@@ -229,3 +278,80 @@ def _count(batches: Sequence[_Batch]) -> int:
 
 def _describe(request: Request) -> str:
     return f"drawing {quoted(request.prompt.text)} ({request.method}, seed {request.seed})"
+
+
+def produce(
+    run: Run,
+    studio: Studio,
+    arms: Arms,
+    prompts: Sequence[Prompt],
+    seeds: Sequence[int],
+    twins: Sequence[Run] = (),
+) -> int:
+    """Give every method, prompt and seed an image, and return how many are still without."""
+    studio.require(run)
+    record_replicate(run, arms.replicate)
+    total = len(arms.methods) * len(prompts) * len(seeds)
+    if studio.overlaps:
+        flowing = stream_requests(run, arms.methods, prompts, seeds, arms.rows)
+        done = sum(run.has_image(r.key) for r in stored_requests(run, arms.names, prompts, seeds))
+        undrawn = studio.draw(run, flowing, twins, expected=total - done)
+        arms.close()
+    else:
+        write_requests(run, arms.methods, prompts, seeds, rows=arms.rows, ranks=studio.ranks)
+        arms.close()
+        undrawn = studio.draw(run, stored_requests(run, arms.names, prompts, seeds), twins)
+    requests = stored_requests(run, arms.names, prompts, seeds)
+    if studio.ranks.is_main:
+        note_statuses(requests)
+    return total - len(requests) + undrawn
+
+
+# Under one set of image settings, these three decide the pixels.
+_Identity = tuple[str, str | None, int]
+
+
+def save_image(run: Run, request: Request, image: "Image", seconds: float, blank: str) -> Sample:
+    png = io.BytesIO()
+    image.save(png, format="PNG")
+    return _store(run, request, png.getvalue(), seconds, blank)
+
+
+def to_draw(run: Run, requests: Iterable[Request], twins: Sequence[Run]) -> Iterator[Request]:
+    """The requests with no image that cannot be copied from an identical request either."""
+    known = set(_originals([run, *twins]))
+    for request in requests:
+        if _identity(request) not in known:
+            known.add(_identity(request))
+            yield request
+
+
+def copy_identical(run: Run, requests: Iterable[Request], twins: Sequence[Run]) -> None:
+    missing = [request for request in requests if not run.has_image(request.key)]
+    originals = _originals([run, *twins]) if missing else {}
+    for request in missing:
+        if found := originals.get(_identity(request)):
+            holder, sample = found
+            content = (holder.folder / sample.image).read_bytes()
+            run.add_samples([_store(run, request, content, 0.0, sample.blank)])
+
+
+def _identity(request: Request) -> _Identity:
+    return (request.text, request.system_prompt, request.seed)
+
+
+def _originals(runs: Sequence[Run]) -> dict[_Identity, tuple[Run, Sample]]:
+    return {
+        _identity(sample.request): (run, sample)
+        for run in runs
+        for key, sample in list(run.samples.items())
+        if run.has_image(key)
+    }
+
+
+def _store(run: Run, request: Request, png: bytes, seconds: float, blank: str) -> Sample:
+    name = run.image_name(request)
+    write_atomic(run.folder / name, png)
+    return Sample(
+        request, name, hashlib.sha256(png).hexdigest(), len(png), round(seconds, 4), blank
+    )

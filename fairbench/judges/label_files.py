@@ -1,0 +1,283 @@
+"""A judge's table on disk: its name, its settings, its journal and its index of embeddings."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fairbench.console import note
+from fairbench.errors import InputError
+from fairbench.judges.labels import write_labels
+from fairbench.records import Label
+from fairbench.store.embeddings import CACHE_FORMAT, ArrayCache, text_key
+from fairbench.store.files import (
+    TEMPORARY_SUFFIX,
+    append_journal,
+    digest,
+    read_journal,
+    write_json,
+)
+from fairbench.store.manifest import check_version, require_same
+from fairbench.store.run import Run
+from fairbench.store.text import read_json
+
+FORMAT = 1
+
+# The parts of a scheme that no judge reads. Changing them keeps the labels.
+_UNJUDGED = (
+    *("target", "words", "nouns", "features", "ages"),
+    *("other_words", "other_features", "subject_words"),
+)
+
+
+def table_name(judge: str, model: str, people: str, scheme: str) -> str:
+    folder = Path(model).expanduser()
+    # Both spellings of an OpenAI CLIP load one model.
+    model = folder.resolve().name if folder.is_dir() else model.replace("-quickgelu/", "/")
+    crops = "" if people == "whole" else f"_{people}"
+    return f"{judge}-{_slug(model)}{crops}-{_slug(scheme)}.csv"
+
+
+def _slug(text: str) -> str:
+    return "_".join(re.findall("[a-z0-9]+", text.lower()))[:80] or digest(text)
+
+
+class LabelFile:
+    """A table's settings are a section of run.json if `run` is given, else a file beside it."""
+
+    def __init__(self, table: Path, run: Run | None = None) -> None:
+        self.table = table
+        self._run = run
+        self._section = f"labels/{table.stem}"
+        self._sidecar = table.with_suffix(".json")
+        self.stored: dict[str, Any] = (
+            run.settings.get(self._section, {}) if run else read_sidecar(table)
+        )
+        if table.exists() and not self.stored:
+            raise InputError(
+                f"{table} exists, and no fairbench judge wrote it.\n"
+                "Move it away, or name another file with --out."
+            )
+
+    def check(self, settings: Mapping[str, Any]) -> None:
+        """Refuse to add labels made another way to those that are stored."""
+        if not (self.table.exists() or journal_file(self.table).exists()):
+            return
+        if not self.stored:
+            raise InputError(
+                f"{journal_file(self.table)} holds labels whose settings are lost.\n"
+                "Delete it, and the images will be judged again."
+            )
+        stored, wanted = _comparable(self.stored), _comparable(settings)
+        # A folder that was judged by its file names may be given a list afterwards.
+        stored.setdefault("image list", wanted.get("image list"))
+        require_same(stored, wanted, str(self.table))
+
+    def store(self, settings: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+        if self._run is None:
+            write_json(self._sidecar, {"format": FORMAT, "settings": settings, "facts": facts})
+            return
+        self._run.require(self._section, settings, in_use=False)
+        self._run.record(self._section, facts)
+
+
+def read_sidecar(table: Path) -> dict[str, Any]:
+    """The settings of a table that is not a run's own, or nothing if it has not been begun."""
+    sidecar = table.with_suffix(".json")
+    if not sidecar.exists():
+        return {}
+    document = read_json(sidecar)
+    settings = document.get("settings") if isinstance(document, dict) else None
+    if not isinstance(settings, dict) or "judge" not in settings:
+        raise InputError(
+            f"The settings of {table.name} belong in {sidecar}, which is someone else's file.\n"
+            "Name another table with --out."
+        )
+    check_version(document, FORMAT, sidecar)
+    return settings
+
+
+def journal_file(table: Path) -> Path:
+    return table.with_suffix(".verdicts.jsonl")
+
+
+def relative(path: Path, table: Path) -> str:
+    """`path` as seen from the table, so that the two may move together."""
+    return Path(os.path.relpath(path.resolve(), table.parent.resolve())).as_posix()
+
+
+def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattened, so that a refusal names the one phrase or revision that changed."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key == "scheme":
+            flat |= {f"scheme {name}": part for name, part in _judged(value).items()}
+        elif isinstance(value, dict):
+            flat |= {f"{key} {name}": part for name, part in value.items()}
+        else:
+            flat[key.replace("_", " ")] = value
+    return flat
+
+
+def _judged(scheme: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {key: value for key, value in scheme.items() if key not in (*_UNJUDGED, "attributes")}
+    for name, attribute in scheme["attributes"].items():
+        parts[f"{name} classes"] = list(attribute["classes"])
+        specs = {name: attribute} | {f"{name} {c}": s for c, s in attribute["classes"].items()}
+        for where, spec in specs.items():
+            keys = [key for key in spec if key not in (*_UNJUDGED, "classes")]
+            parts |= {f"{where} {key}": spec[key] for key in keys}
+    return parts
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`unreadable` marks a file that is no image, and `parsed` answers that came as words."""
+
+    labels: Sequence[Label]
+    unreadable: bool = False
+    parsed: bool = False
+
+    @property
+    def blank(self) -> bool:
+        return self.labels[0].label == "blank"
+
+
+class Verdicts:
+    """A batch is one line, kept whole or not at all.
+
+    A resumed job then forms the batches that an undisturbed one would, and the last digits of
+    its probabilities, which depend on the batch, come out the same.
+    """
+
+    def __init__(self, table: Path) -> None:
+        self.table = table
+        self.journal = journal_file(table)
+        self.by_content: dict[str, Verdict] = {}
+        self._tables: set[str] = set()
+        for number, row in read_journal(self.journal):
+            try:
+                if "table" in row:
+                    self._tables.add(row["table"])
+                else:
+                    self.by_content |= {k: _verdict(k, v) for k, v in row["images"].items()}
+            except (KeyError, TypeError, ValueError, AttributeError) as error:
+                raise InputError(
+                    f"{self.journal}, line {number}: not a valid record.\n"
+                    "Delete the line; its work will be done again."
+                ) from error
+
+    def add(self, verdicts: Mapping[str, Verdict]) -> None:
+        if verdicts:
+            append_journal(self.journal, [{"images": {k: _row(v) for k, v in verdicts.items()}}])
+            self.by_content.update(verdicts)
+
+    def write_table(self, labels: Iterable[Label], digests: Mapping[str, str]) -> None:
+        """Replace the table, first saving a copy if someone has edited it since we wrote it."""
+        draft = self.table.with_name(f".{self.table.name}{TEMPORARY_SUFFIX}")
+        write_labels(draft, labels, digests)
+        # Recorded before it is in place, so that no kill leaves a table of ours unrecognised.
+        if (new := _sha256(draft)) not in self._tables:
+            append_journal(self.journal, [{"table": new}])
+            self._tables.add(new)
+        old = _sha256(self.table) if self.table.exists() else None
+        if old == new:
+            draft.unlink()
+            return
+        if old and old not in self._tables:
+            copy = self.table.replace(self.table.with_name(f"{self.table.name}.{old[:8]}.bak"))
+            note(f"{self.table} was changed after the judge wrote it. That version is now {copy}.")
+        draft.replace(self.table)
+
+
+def _sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _row(verdict: Verdict) -> dict[str, Any]:
+    labels = [[x.person_index, x.attribute, x.label, x.probabilities] for x in verdict.labels]
+    return {"labels": labels, "unreadable": verdict.unreadable, "parsed": verdict.parsed}
+
+
+def _verdict(key: str, row: Mapping[str, Any]) -> Verdict:
+    labels = [
+        Label(key, attribute, label, probabilities=dict(probabilities), person_index=person)
+        for person, attribute, label, probabilities in row["labels"]
+    ]
+    if not labels:
+        raise ValueError("no labels")
+    return Verdict(labels, row["unreadable"], row["parsed"])
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Unit CLIP vectors: of whole images, by their `image` cell, and of the original prompts.
+
+    Blank images have none. `model` has the CLIP's "model", "revision" and "miniature"; vectors
+    from different models must not be compared.
+    """
+
+    images: Mapping[str, np.ndarray]
+    prompts: Mapping[str, np.ndarray]
+    model: Mapping[str, Any]
+
+
+def _index_file(label_file: Path) -> Path:
+    return label_file.with_suffix(".alignment.json")
+
+
+def write_alignment(
+    label_file: Path,
+    cache: ArrayCache,
+    images: Mapping[str, str],
+    prompts: Sequence[str],
+    model: Mapping[str, Any],
+) -> None:
+    """`images` maps each `image` cell to its key in the cache."""
+    folder = relative(cache.folder, label_file)
+    index = {"model": model, "vectors": folder, "images": images, "prompts": prompts}
+    write_json(_index_file(label_file), {"format": CACHE_FORMAT, **index})
+
+
+def read_alignment_index(label_file: Path) -> dict[str, Any]:
+    path = _index_file(label_file)
+    if not path.is_file():
+        return {}
+    index = read_json(path)
+    check_version(index, CACHE_FORMAT, path)
+    return index
+
+
+def drop_stale_alignment(
+    label_file: Path, images: Mapping[str, str], prompts: Sequence[str]
+) -> None:
+    """Embeddings of other images than the table's would give a wrong clip_t without a sign."""
+    index = read_alignment_index(label_file)
+    if (index.get("images"), index.get("prompts")) != (images, prompts):
+        _index_file(label_file).unlink(missing_ok=True)
+
+
+def load_alignment(label_file: Path) -> Alignment | None:
+    """What `judge` stored beside a label table for clip_t and image_similarity, if anything."""
+    path = _index_file(label_file)
+    if not (index := read_alignment_index(label_file)):
+        return None
+    try:
+        arrays = ArrayCache(path.parent / index["vectors"]).arrays
+        images, model = dict(index["images"]), index["model"]
+        prompts = {text: text_key(text) for text in index["prompts"]}
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged. Delete it, and run fairbench judge again.") from error
+    if not all(key in arrays for key in [*images.values(), *prompts.values()]):
+        note(f"Embeddings for {label_file} are missing. Run fairbench judge again to get clip_t.")
+        return None
+    return Alignment(
+        images={name: arrays[key] for name, key in images.items()},
+        prompts={text: arrays[key] for text, key in prompts.items()},
+        model=model,
+    )
