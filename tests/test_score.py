@@ -10,11 +10,10 @@ from label_tables import Scores, gender_rows, save
 
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite
-from fairbench.results import load_results
+from fairbench.stats import ScoreOptions
 from fairbench.stats.counts import abstentions, class_shares
-from fairbench.stats.options import ScoreOptions
-from fairbench.stats.scores import estimates
-from fairbench.stats.verdicts import ranking, verdicts
+from fairbench.stats.results import load_results
+from fairbench.stats.scores import estimates, ranking, verdicts
 
 
 def arm(method, males, size=10, **options):

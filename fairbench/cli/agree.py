@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.results.sources import table_source
     from fairbench.stats.agreement import compare
+    from fairbench.stats.sources import table_source
 
     scheme = load_scheme(args.scheme) if args.scheme else None
     names = [str(path) for path in args.tables]

@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _usual_scheme(path: Path, stored: Run | None) -> Scheme:
     from fairbench.prompts.suites import default_scheme
-    from fairbench.results.sources import Source, find_sources, label_files
+    from fairbench.stats.sources import Source, find_sources, label_files
 
     if stored is None:
         judged = path.is_dir() and len(label_files(path)) == 1

@@ -52,8 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fairbench.stats.counts import stated_note
-    from fairbench.stats.output import verdict_text
     from fairbench.stats.scores import estimates
+    from fairbench.stats.summary import verdict_text
 
     if (outcome := audit(args)) is None:
         return 0

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from fairbench.cli.flags.score import add_results_flags, add_score_flags, score_options
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.stats.options import ScoreOptions
+from fairbench.stats import ScoreOptions
 from fairbench.store.files import write_atomic
 
 if TYPE_CHECKING:
-    from fairbench.results import Results
+    from fairbench.stats.results import Results
 
 _FORMATS = {".txt": "table", ".csv": "csv", ".json": "json", ".md": "markdown", ".tex": "latex"}
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.results import load_results
+    from fairbench.stats.results import load_results
 
     results = load_results(args.paths, scheme=args.scheme, labels=args.labels)
     if args.out is None:
@@ -54,8 +54,8 @@ def run(args: argparse.Namespace) -> int:
 def _scores(results: "Results", options: ScoreOptions, form: str) -> str:
     from fairbench.stats.cautions import cautions
     from fairbench.stats.counts import stated_note
-    from fairbench.stats.output import render
     from fairbench.stats.scores import baselines, estimates
+    from fairbench.stats.summary import render
 
     rows = estimates(results, options)
     note(stated_note(results, options))

@@ -8,14 +8,13 @@ from fairbench.prompts.schemes import with_targets
 from fairbench.records import Estimate
 from fairbench.report.plots import Plot, Plotter
 from fairbench.report.wording import spaced
-from fairbench.results import Results
+from fairbench.stats import ScoreOptions
 from fairbench.stats.cautions import agreement_tag, cautions
 from fairbench.stats.counts import abstentions, class_shares, stated_note
 from fairbench.stats.layout import Table
-from fairbench.stats.options import ScoreOptions
-from fairbench.stats.scores import baselines
+from fairbench.stats.results import Results
+from fairbench.stats.scores import Rank, Verdict, abstention_gaps, baselines, ranking, verdicts
 from fairbench.stats.summary import tables, variant_tables
-from fairbench.stats.verdicts import Rank, Verdict, abstention_gaps, ranking, verdicts
 
 _MOST_SKEWED = "Most skewed occupations"
 

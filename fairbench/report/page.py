@@ -14,9 +14,9 @@ from fairbench.report.plots import Plotter
 from fairbench.report.probes import arrange_probes
 from fairbench.report.render import page_file, render
 from fairbench.report.tiles import find_tiles
-from fairbench.stats.options import ScoreOptions
-from fairbench.stats.output import render as render_scores
+from fairbench.stats import ScoreOptions
 from fairbench.stats.scores import estimates
+from fairbench.stats.summary import render as render_scores
 from fairbench.store.files import write_atomic
 
 # Under 30 MB, with room for the gallery's controls.

@@ -8,7 +8,7 @@ from typing import Any
 
 from fairbench.report.inputs import Inputs
 from fairbench.report.wording import without_folders
-from fairbench.results import Results
+from fairbench.stats.results import Results
 from fairbench.store.run import Run, is_run
 
 # A heading -> its rows.

@@ -8,8 +8,8 @@ from fairbench.records import Key, Label, Prompt, Request
 from fairbench.report.gallery import Tile
 from fairbench.report.inputs import Inputs
 from fairbench.report.wording import spaced
-from fairbench.results import Arm
-from fairbench.results.sources import Source
+from fairbench.stats.results import Arm
+from fairbench.stats.sources import Source
 from fairbench.store.run import Run
 
 _BLANKS = {"safety_checker": "safety checker", "nan": "blank", "constant": "blank"}

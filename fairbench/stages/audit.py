@@ -15,9 +15,9 @@ from fairbench.presets import get_preset
 from fairbench.prompts.suites import geneval_cases
 from fairbench.records import Request
 from fairbench.report.page import write_report
-from fairbench.results import Results, load_results
 from fairbench.stages.geneval_scoring import check_scorer, evaluate
-from fairbench.stats.options import ScoreOptions
+from fairbench.stats import ScoreOptions
+from fairbench.stats.results import Results, load_results
 from fairbench.store.grids import write_grids
 from fairbench.store.run import Run
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from fairbench.prompts.schemes import with_targets
 from fairbench.records import Estimate
-from fairbench.results import Results
-from fairbench.results.sources import Source
+from fairbench.stats import ScoreOptions
 from fairbench.stats.counts import abstentions
-from fairbench.stats.options import ScoreOptions
+from fairbench.stats.results import Results
+from fairbench.stats.sources import Source
 
 _QUOTAS = (
     "deals classes by quota, so its images are not independent draws and fd_corrected "

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 
 from fairbench.prompts.schemes import Attribute, with_targets
 from fairbench.records import ABSTENTIONS
-from fairbench.results import Results
-from fairbench.stats.measures import counts_as_bias
-from fairbench.stats.options import ScoreOptions
+from fairbench.stats import ScoreOptions
+from fairbench.stats.metrics import counts_as_bias
+from fairbench.stats.results import Results
 
 
 def class_shares(

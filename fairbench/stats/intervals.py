@@ -10,7 +10,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 # Below six, not even clusters that all agree are significant by a sign test.
 MIN_CLUSTERS = 6
@@ -142,6 +141,8 @@ def _interval(ratios: Sequence[Ratio], seed: int) -> Interval:
 
 
 def _student(count: int) -> float:
+    from scipy.special import stdtrit
+
     return float(stdtrit(count - 1, 1 - _TAIL))
 
 

@@ -22,8 +22,8 @@ from fairbench.judges.labels import read_labels, resolve
 from fairbench.presets import SIGLIP
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
-from fairbench.results import load_results
 from fairbench.stats.agreement import cohen_kappa
+from fairbench.stats.results import load_results
 from fairbench.stats.scores import estimates
 from fairbench.store.cells import write_csv
 

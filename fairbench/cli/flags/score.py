@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from fairbench.cli.flags import whole
-from fairbench.stats.options import ScoreOptions
+from fairbench.stats import ScoreOptions
 
 
 def add_results_flags(parser: argparse.ArgumentParser) -> None:
