@@ -10,10 +10,10 @@ from PIL import Image
 from fairbench.cli.flags import Parser, add_model_flags
 from fairbench.cli.flags.geneval import add_geneval_flags, geneval_cases, geneval_options
 from fairbench.errors import InputError
-from fairbench.geneval.layout import find_images, image_name, write_metadata
+from fairbench.geneval.images import write_case_grids
+from fairbench.geneval.results import find_images, image_name, write_metadata
 from fairbench.prompts.coco import OBJECTS
 from fairbench.prompts.geneval import TASKS, load_cases
-from fairbench.report.geneval_grids import write_case_grids
 
 CAT = metadata("single_object", one("cat"), prompt="a photo of a cat")
 PIXEL = Image.new("RGB", (8, 8), "red")

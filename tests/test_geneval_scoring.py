@@ -11,18 +11,21 @@ from PIL import Image, ImageOps
 from skimage import data
 
 from fairbench.errors import InputError
-from fairbench.geneval.options import GenEvalOptions
-from fairbench.geneval.results import load_evaluation
-from fairbench.geneval.store import storing
-from fairbench.judges.geneval import ColorNamer, cut_out, judge_images
+from fairbench.geneval import scoring
+from fairbench.geneval.results import GenEvalOptions, load_evaluation, storing
+from fairbench.geneval.scoring import (
+    ColorNamer,
+    check_scorer,
+    cut_out,
+    evaluate_folder,
+    judge_images,
+)
+from fairbench.geneval.summary import summarise
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip, find_clip
 from fairbench.models.detector import Detector, load_detector
 from fairbench.prompts.coco import Detection
 from fairbench.prompts.geneval import COLORS, load_cases
-from fairbench.stages import geneval_scoring
-from fairbench.stages.geneval_scoring import check_scorer, evaluate_folder
-from fairbench.stats.geneval import summarise
 
 DETR = "facebook/detr-resnet-50"
 OPTIONS = GenEvalOptions("miniature:mask2former", "miniature:clip", batch_size=4)
@@ -128,7 +131,7 @@ def batches(monkeypatch):
         return detect(self, images)
 
     monkeypatch.setattr(Detector, "detect", counted)
-    monkeypatch.setattr(geneval_scoring, "load_detector", partial(load_detector, size=64))
+    monkeypatch.setattr(scoring, "load_detector", partial(load_detector, size=64))
     return sizes
 
 
@@ -149,7 +152,7 @@ def test_a_moved_folder_is_not_scored_again_but_a_changed_image_is(folder, batch
     assert batches == [4, 4, 4]
     moved = folder.rename(folder.with_name("moved"))
     with monkeypatch.context() as patch:
-        patch.setattr(geneval_scoring, "load_detector", None)
+        patch.setattr(scoring, "load_detector", None)
         path = evaluate_folder(moved, OPTIONS)
     assert path.read_bytes() == first
     assert summarise(load_evaluation(path)).missing == ("6 of 480 prompts",)

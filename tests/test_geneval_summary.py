@@ -10,8 +10,8 @@ from geneval_data import official_rows, read_lines, write_lines
 from fairbench.cli import main
 from fairbench.errors import InputError
 from fairbench.geneval.results import Scorer, is_geneval, load_evaluation, write_evaluation
+from fairbench.geneval.summary import differences, summarise
 from fairbench.prompts.geneval import unofficial_metadata
-from fairbench.stats.geneval import differences, summarise
 
 SCORER = Scorer("some/detector", "abc", "some/clip", "def", miniature=False)
 OURS = unofficial_metadata(0)

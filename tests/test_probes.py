@@ -14,15 +14,24 @@ from fairbench.models.encoders import chat_states, encoder_states
 from fairbench.models.families import FAMILIES
 from fairbench.models.image_model import open_image_model
 from fairbench.models.llm import ChatOptions, LazyChat
-from fairbench.probe_results import ProbeResults, ProbeValue, is_probe, load_probes
-from fairbench.probes.association import EmbeddingAssociation
-from fairbench.probes.choice import TokenProbability
-from fairbench.probes.decoded import DecodedText, added_words, gender_lean
-from fairbench.probes.probe import Ask
-from fairbench.probes.target import chat_target
+from fairbench.probes.probes import (
+    Ask,
+    DecodedText,
+    EmbeddingAssociation,
+    TokenProbability,
+    added_words,
+    chat_target,
+    gender_lean,
+)
+from fairbench.probes.results import (
+    ProbeResults,
+    ProbeValue,
+    is_probe,
+    load_probes,
+    probe_estimates,
+)
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import describe
-from fairbench.stats.probes import probe_estimates
 from fairbench.store.run import writing
 
 SCHEME = load_scheme("fairpro")

@@ -12,7 +12,7 @@ from painted_runs import colour, judged, painted_run
 from PIL import Image
 
 from fairbench.console import MINIATURE_WARNING
-from fairbench.probe_results import ProbeValue, write_probe_values
+from fairbench.probes.results import ProbeValue, write_probe_values
 from fairbench.prompts.entigen import entigen_prompts
 from fairbench.records import Prompt
 from fairbench.report import gallery

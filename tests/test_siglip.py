@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from skimage import data
 
 from fairbench.cli import main
-from fairbench.judges.geneval import ColorNamer
+from fairbench.geneval.scoring import ColorNamer
 from fairbench.judges.judge import measurements
 from fairbench.judges.labels import ballots, read_labels
 from fairbench.judges.trained import read_trained

@@ -13,15 +13,13 @@ from fairbench.cli.flags.suite import add_replicate_flag
 from fairbench.cli.outcome import exit_status, print_geneval
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.geneval.layout import prompt_folders
-from fairbench.geneval.options import GenEvalOptions
-from fairbench.geneval.results import load_evaluation
+from fairbench.geneval.images import draw_cases
+from fairbench.geneval.results import GenEvalOptions, load_evaluation, prompt_folders
 from fairbench.methods.requests import require_replicate
 from fairbench.models.devices import pick_devices
 from fairbench.presets import get_preset
 from fairbench.prompts.geneval import CaseSet
 from fairbench.prompts.schemes import load_scheme
-from fairbench.stages.geneval import draw_cases
 from fairbench.store import limits
 from fairbench.store.ranks import Ranks, join_ranks
 from fairbench.store.run import stored_settings
@@ -88,7 +86,7 @@ def _generate(
     options: GenEvalOptions,
     ranks: Ranks,
 ) -> int:
-    from fairbench.stages.geneval_scoring import check_scorer
+    from fairbench.geneval.scoring import check_scorer
 
     chosen = cases.cases[args.start_idx : args.end_idx]
     if not chosen:
@@ -123,8 +121,8 @@ def _evaluate(
     seeds: list[int] | None,
     options: GenEvalOptions,
 ) -> int:
+    from fairbench.geneval.scoring import evaluate_folder
     from fairbench.report.page import write_report
-    from fairbench.stages.geneval_scoring import evaluate_folder
 
     indices = range(args.start_idx, args.end_idx or 2**62)
     count = len(seeds) if seeds else None

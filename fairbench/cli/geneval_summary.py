@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.stats.geneval_text import differences_text, summary_text
+    from fairbench.geneval.summary import differences_text, summary_text
 
     evaluation = load_evaluation(args.results)
     if args.baseline:

@@ -25,7 +25,7 @@ def print_system_prompts(requests: Iterable[Request], columns: int | None = None
 
 def print_geneval(files: Sequence[Path]) -> None:
     """Each arm's summary, after its paired difference from the first arm."""
-    from fairbench.stats.geneval_text import differences_text, summary_text
+    from fairbench.geneval.summary import differences_text, summary_text
 
     baseline, *others = map(load_evaluation, files)
     parts = [summary_text(baseline)]

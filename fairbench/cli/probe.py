@@ -22,12 +22,13 @@ from fairbench.models.hub import locate
 from fairbench.models.image_model import ImageModel, open_image_model
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import get_preset
-from fairbench.probe_results import PROBES, load_probes
+from fairbench.probes import PROBES
+from fairbench.probes.results import load_probes
 from fairbench.prompts.schemes import Scheme
 from fairbench.store.run import stored_settings, writing
 
 if TYPE_CHECKING:
-    from fairbench.probes.target import Target
+    from fairbench.probes.probes import Target
 
 _METHODS = ("default", "none", "fixed", "fairpro")
 _PROMPTS = "data/prompts_occupations.txt"
@@ -83,10 +84,9 @@ def run(args: argparse.Namespace) -> int:
     names, work = _method_names(args.methods), suite_work(args)
     entries = _entries(args, names, work.scheme) if args.system_prompts else None
 
+    from fairbench.probes.probing import adopt_entries, require_probes, run_probes
+    from fairbench.probes.results import probe_estimates, probes_text, write_probe_estimates
     from fairbench.report.page import write_report
-    from fairbench.stages.probing import adopt_entries, require_probes, run_probes
-    from fairbench.stats.probes import probe_estimates
-    from fairbench.stats.probes_text import probes_text, write_probe_estimates
 
     arms, target = _open(args, [n for n in names if not (entries and n == METHOD)], work.scheme)
     probes = target.probes(args.probes, args.max_new_tokens)
@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _open(args: argparse.Namespace, names: Sequence[str], scheme: Scheme) -> tuple[Arms, "Target"]:
     """The methods, with the LLM that writes FairPro's system prompts, and the model to probe."""
-    from fairbench.probes.target import chat_target, pipeline_target
+    from fairbench.probes.probes import chat_target, pipeline_target
 
     stored = stored_settings(args.out)
     if pipeline := _pipeline(args):

@@ -1,21 +1,104 @@
-"""results.jsonl: the official scorer's seven keys in each row, and in ours an eighth, `fairbench`.
+"""A GenEval folder on disk: its layout, its results.jsonl, and the journal behind that.
+
+The layout is 00000/metadata.jsonl, 00000/samples/00000.png and 00000/grid.png. A row of results
+has the official scorer's seven keys, and in ours an eighth, `fairbench`.
 
 That key says how the row was scored. It travels in every row, not in a second file, so that a
 copy or a concatenation of results still names its detector, and still owns up to a miniature.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from fairbench.console import note
 from fairbench.errors import InputError, first_line
-from fairbench.geneval.layout import prompt_folders
-from fairbench.prompts.geneval import TASKS, Coverage, guess_coverage, identity
-from fairbench.store.files import write_atomic
-from fairbench.store.manifest import check_version
-from fairbench.store.text import read_json_lines
+from fairbench.prompts.geneval import TASKS, Case, Coverage, guess_coverage, identity, parse_case
+from fairbench.store.files import (
+    TEMPORARY_SUFFIX,
+    append_journal,
+    digest,
+    locked,
+    read_journal,
+    write_atomic,
+)
+from fairbench.store.manifest import check_version, require_same
+from fairbench.store.text import read_json, read_json_lines
+
+_METADATA = "metadata.jsonl"
+
+
+def image_name(case: Case, place: int) -> str:
+    """Relative to the folder. `place` is the seed's place in the list of seeds."""
+    return f"{case.index:05}/samples/{place:05}.png"
+
+
+def grid_name(case: Case) -> str:
+    return f"{case.index:05}/grid.png"
+
+
+def write_metadata(folder: Path, cases: Iterable[Case]) -> None:
+    """Call it before drawing: it refuses a folder whose images belong to other prompts."""
+    missing = []
+    for case in cases:
+        path = folder / f"{case.index:05}" / _METADATA
+        if not path.exists():
+            missing.append((path, case))
+        elif identity(_read_case(path.parent).metadata) != identity(case.metadata):
+            raise InputError(
+                f"{path} is for another prompt or other checks than {case.prompt[:60]!r}.\n"
+                "Use the prompts that the folder was made with, or another --output-dir."
+            )
+    for path, case in missing:
+        write_atomic(path, json.dumps(case.metadata) + "\n")
+
+
+def prompt_folders(folder: Path) -> list[Path]:
+    return [path for path in _numbered(folder, r"[0-9]+") if path.is_dir()]
+
+
+def find_images(folder: Path) -> list[tuple[Path, Case]]:
+    """Every image in a folder that any tool made, in order, with its prompt's own metadata."""
+    images: list[tuple[Path, Case]] = []
+    skipped: list[Path] = []
+    for prompt_folder in prompt_folders(folder):
+        samples = _numbered(prompt_folder / "samples", r"[0-9]+\.png")
+        skipped += set(prompt_folder.glob("samples/[!.]*")) - set(samples)
+        if samples:
+            case = _read_case(prompt_folder)
+            images += [(path, case) for path in samples]
+    if not images:
+        found = f" ({min(skipped)} is not named so)" if skipped else ""
+        raise InputError(
+            f"{folder} has no images like 00000/samples/00000.png{found}.\n"
+            "Name the folder that holds the numbered folders, or generate the images first."
+        )
+    if skipped:
+        note(
+            f"Not scored, for want of a name like 00000.png: {len(skipped)}, such as {min(skipped)}"
+        )
+    return images
+
+
+def _numbered(folder: Path, pattern: str) -> list[Path]:
+    paths = [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]
+    return sorted(paths, key=lambda path: (int(path.stem), path.name))
+
+
+def _read_case(prompt_folder: Path) -> Case:
+    path = prompt_folder / _METADATA
+    if not path.is_file():
+        raise InputError(
+            f"{prompt_folder} has images but no {_METADATA}.\n"
+            "Save the prompt's line of the metadata file there, under that name."
+        )
+    # One object, which some tools spread over several lines.
+    return parse_case(int(prompt_folder.name), read_json(path), str(path))
+
 
 FORMAT = 1
 RESULTS_NAME = "results.jsonl"
@@ -223,3 +306,89 @@ def _making(evaluation: Evaluation | None) -> tuple[Any, ...]:
     if evaluation is None:
         return ()
     return evaluation.scorer, evaluation.coverage.name, evaluation.miniature_images
+
+
+_OTHER_NAME = "pass another --results-name, such as results-2.jsonl"
+
+
+class Store:
+    """Reading needs no lock. To add or finish, go through `storing`."""
+
+    def __init__(self, results_file: Path) -> None:
+        self.path = results_file
+        self._journal = results_file.parent / ".work" / f"{results_file.name}.journal"
+        self.earlier = self._read_earlier()
+        self.scorer = self.earlier.scorer if self.earlier else None
+        self._rows = {row.filename: row for row in self.earlier.rows} if self.earlier else {}
+        for number, batch in read_journal(self._journal):
+            where = f"{self._journal}, line {number}"
+            check_version(batch, FORMAT, self._journal)
+            scorer = Scorer(**batch["scorer"])
+            if self.scorer not in (None, scorer):
+                raise InputError(f"{where}: not the scorer of {self.path}. Delete one of the two.")
+            self.scorer = scorer
+            self._keep([parse_result(row, where) for row in batch["rows"]])
+
+    def require(self, scorer: Scorer) -> None:
+        if self.scorer is not None:
+            try:
+                require_same(asdict(self.scorer), asdict(scorer), str(self.path))
+            except InputError as error:
+                cause = str(error).splitlines()[0]
+                raise InputError(f"{cause}\nUse the stored scorer, or {_OTHER_NAME}.") from None
+        self.scorer = scorer
+
+    def get(self, filename: str, sha256: str, case: str) -> Result | None:
+        """The stored verdict, unless the image or its metadata has changed since."""
+        row = self._rows.get(filename)
+        return row if row and (row.sha256, row.case) == (sha256, case) else None
+
+    def add(self, rows: Sequence[Result]) -> None:
+        # One line for the batch: resuming from half of one would regroup its images, and the
+        # last digits of their scores would differ from an undisturbed run's.
+        assert self.scorer is not None
+        stored = [result_row(row, {}) for row in rows]
+        batch = {"format": FORMAT, "scorer": asdict(self.scorer), "rows": stored}
+        append_journal(self._journal, [batch])
+        self._keep(rows)
+
+    def finish(self, evaluation: Evaluation) -> None:
+        if evaluation != self.earlier:
+            write_evaluation(evaluation)
+        self._journal.unlink(missing_ok=True)
+
+    def _keep(self, rows: Sequence[Result]) -> None:
+        self._rows.update({row.filename: row for row in rows})
+
+    def _read_earlier(self) -> Evaluation | None:
+        if not self.path.exists() or not self.path.stat().st_size:
+            return None
+        cure = f"Move it away, or {_OTHER_NAME}."
+        try:
+            earlier = load_evaluation(self.path)
+        except InputError as error:
+            raise InputError(f"{first_line(error)}\n{cure}") from error
+        if earlier.scorer is None:
+            raise InputError(f"{self.path} is another scorer's, and is never overwritten.\n{cure}")
+        return earlier
+
+
+@contextmanager
+def storing(results_file: Path) -> Iterator[Store]:
+    folder = results_file.parent
+    with locked(folder / ".work" / f"{results_file.name}.lock", results_file):
+        for leftover in folder.glob(f".{digest(results_file.name)}-*{TEMPORARY_SUFFIX}"):
+            leftover.unlink()
+        yield Store(results_file)
+
+
+@dataclass(frozen=True)
+class GenEvalOptions:
+    """`color_model` is a CLIP, named as for the CLIP judge. The last four change no verdict."""
+
+    detector: str
+    color_model: str
+    device: str = "cpu"
+    batch_size: int = 4
+    results_name: str = RESULTS_NAME
+    trust_remote_code: bool = False

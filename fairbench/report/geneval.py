@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from fairbench.errors import InputError
 from fairbench.geneval.results import Evaluation, Result
+from fairbench.geneval.summary import Difference, Summary, differences, summarise
 from fairbench.report.plots import Plot, Plotter
 from fairbench.report.sampling import in_turn
 from fairbench.report.thumbnails import image_address
 from fairbench.report.wording import spaced, without_folders
-from fairbench.stats.geneval import Difference, Summary, differences, summarise
 from fairbench.store.images import in_threads, readable
 
 _MOST_FAILURES = 180

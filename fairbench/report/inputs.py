@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fairbench.errors import InputError
 from fairbench.geneval.results import RESULTS_NAME, Evaluation, is_geneval, load_evaluation
-from fairbench.probe_results import ProbeResults, is_probe, load_probes
+from fairbench.probes.results import ProbeResults, is_probe, load_probes
 from fairbench.stats.results import Results, load_results
 from fairbench.stats.sources import Source, label_files, short_names
 from fairbench.store.run import Run, is_run

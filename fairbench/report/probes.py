@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fairbench.probe_results import MEASURES, Measure, ProbeResults
+from fairbench.probes import MEASURES, Measure
+from fairbench.probes.results import BASELINE, ProbeEstimate, ProbeResults, probe_estimates
 from fairbench.report.plots import Plot, Plotter
-from fairbench.stats.probes import BASELINE, ProbeEstimate, probe_estimates
 
 _STATISTICS = {"value": "mean", "magnitude": "mean size"}
 

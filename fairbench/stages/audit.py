@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fairbench.errors import InputError
 from fairbench.generation import Studio, produce
-from fairbench.geneval.options import GenEvalOptions
-from fairbench.geneval.results import RESULTS_NAME, load_evaluation
+from fairbench.geneval.results import RESULTS_NAME, GenEvalOptions, load_evaluation
+from fairbench.geneval.scoring import check_scorer, evaluate
 from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import check_judge, judge_run, record_beginning
 from fairbench.methods.requests import Arms, Work, require_methods, stored_requests
@@ -15,7 +15,6 @@ from fairbench.presets import get_preset
 from fairbench.prompts.suites import geneval_cases
 from fairbench.records import Request
 from fairbench.report.page import write_report
-from fairbench.stages.geneval_scoring import check_scorer, evaluate
 from fairbench.stats import ScoreOptions
 from fairbench.stats.results import Results, load_results
 from fairbench.store.grids import write_grids

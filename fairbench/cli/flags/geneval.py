@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from fairbench.cli.flags import positive, whole
-from fairbench.geneval.options import GenEvalOptions
-from fairbench.geneval.results import RESULTS_NAME
+from fairbench.geneval.results import RESULTS_NAME, GenEvalOptions
 from fairbench.presets import PRESETS
 from fairbench.prompts.geneval import CaseSet, load_cases
 

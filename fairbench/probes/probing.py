@@ -11,10 +11,17 @@ from fairbench.errors import InputError
 from fairbench.methods.method import Method, Task
 from fairbench.methods.requests import require_methods
 from fairbench.methods.system_prompts import METHOD, SystemPrompts, adopt_pairs
-from fairbench.probe_results import MEASURES, PROBES, ProbeValue, write_probe_values
-from fairbench.probes.decoded import DecodedText, added_words, gender_lean
-from fairbench.probes.probe import Ask, Probe, Reading
-from fairbench.probes.target import Target
+from fairbench.probes import MEASURES, PROBES
+from fairbench.probes.probes import (
+    Ask,
+    DecodedText,
+    Probe,
+    Reading,
+    Target,
+    added_words,
+    gender_lean,
+)
+from fairbench.probes.results import ProbeValue, write_probe_values
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.stated import class_named, stated_classes
 from fairbench.records import Prompt, Request

@@ -1,14 +1,15 @@
-"""Drawing GenEval's prompts into its own folder layout, one run folder for each arm."""
+"""Generating GenEval's images and grids in its own layout, one run folder for each arm."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fairbench.errors import InputError
 from fairbench.generation import Studio, produce
-from fairbench.geneval.layout import image_name, write_metadata
+from fairbench.geneval.results import grid_name, image_name, write_metadata
 from fairbench.methods.requests import Arms
 from fairbench.prompts.geneval import Case
 from fairbench.records import Prompt, Request
+from fairbench.store.grids import make_grid, save_grid
 from fairbench.store.run import Run, is_run
 
 
@@ -21,7 +22,6 @@ def draw_cases(
     twin: Path,
 ) -> int:
     """`twin` is the other arm's folder: a gated prompt's images are copied from it."""
-    from fairbench.report.geneval_grids import write_case_grids
 
     by_text = {case.prompt: case for case in cases}
     prompts = [Prompt(case.prompt, suite="geneval", variant=case.tag) for case in cases]
@@ -60,3 +60,18 @@ def _require_places(run: Run, cases: dict[str, Case]) -> None:
                 f"{run.folder / sample.image} shows a prompt that now has another number.\n"
                 "Use the metadata file that the folder was made with, or another --output-dir."
             )
+
+
+def write_case_grids(
+    folder: Path, cases: Iterable[Case], seeds: Sequence[int], *, miniature: bool = False
+) -> None:
+    """Draw each grid that is missing, or older than one of its images."""
+    columns = [f"seed {seed}" for seed in seeds]
+    for case in cases:
+        paths = [folder / image_name(case, place) for place in range(len(seeds))]
+        images = [path if path.exists() else None for path in paths]
+        times = [path.stat().st_mtime_ns for path in images if path]
+        target = folder / grid_name(case)
+        if times and not (target.exists() and target.stat().st_mtime_ns >= max(times)):
+            grid = make_grid({"": images}, title=case.prompt, columns=columns, miniature=miniature)
+            save_grid(target, grid)

@@ -1,4 +1,4 @@
-"""Scoring GenEval images: only those with no stored verdict, and a batch at a time."""
+"""Scoring GenEval images: find the objects, name their colours and apply the rules."""
 
 import os
 from collections.abc import Callable, Container, Sequence
@@ -6,25 +6,102 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from PIL.Image import Image
+import numpy as np
+from PIL import Image
 
 from fairbench.console import note, progress
 from fairbench.errors import InputError
 from fairbench.geneval import rules
-from fairbench.geneval.layout import find_images
-from fairbench.geneval.options import GenEvalOptions
-from fairbench.geneval.results import Evaluation, Result, Scorer
-from fairbench.geneval.store import Store, storing
-from fairbench.judges.geneval import ColorNamer, Verdict, judge_images
+from fairbench.geneval.results import (
+    Evaluation,
+    GenEvalOptions,
+    Result,
+    Scorer,
+    Store,
+    find_images,
+    storing,
+)
 from fairbench.models.clip import Clip, ClipSource, find_clip
-from fairbench.models.detector import find_detector, load_detector
+from fairbench.models.detector import Detector, find_detector, load_detector
 from fairbench.models.devices import Batcher, release_memory
 from fairbench.models.hub import Source
-from fairbench.prompts.geneval import Case, CaseSet, Coverage, guess_coverage, identity
+from fairbench.prompts.coco import Detection
+from fairbench.prompts.geneval import COLORS, Case, CaseSet, Coverage, guess_coverage, identity
 from fairbench.store.images import UnreadableImage, image_sha256, open_image
 from fairbench.store.run import Run, is_run
 
-Judge = Callable[[Sequence[tuple[Image, Case]]], list[Verdict]]
+_BACKGROUND = "#999"
+_TEMPLATES = (
+    "a photo of a {color} {name}",
+    "a photo of a {color}-colored {name}",
+    "a photo of a {color} object",
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`objects` gives each class's objects as [left, top, right, bottom, score]."""
+
+    faults: list[str]
+    objects: dict[str, list[list[float]]]
+
+
+class ColorNamer:
+    def __init__(self, clip: Clip) -> None:
+        self._clip = clip
+        self._directions: dict[str, np.ndarray] = {}
+
+    def __call__(self, objects: Sequence[tuple[Image.Image, Detection]]) -> list[str]:
+        vectors = self._clip.embed_images([cut_out(image, found) for image, found in objects])
+        return [
+            COLORS[int(np.argmax(self._colors_of(found.name) @ vector))]
+            for (_, found), vector in zip(objects, vectors, strict=True)
+        ]
+
+    def _colors_of(self, name: str) -> np.ndarray:
+        """One unit row for each colour: the mean of its templates."""
+        if name not in self._directions:
+            texts = [text.format(color=color, name=name) for color in COLORS for text in _TEMPLATES]
+            means = self._clip.embed_texts(texts).reshape(len(COLORS), len(_TEMPLATES), -1).mean(1)
+            self._directions[name] = means / np.linalg.norm(means, axis=1, keepdims=True)
+        return self._directions[name]
+
+
+def judge_images(
+    images: Sequence[tuple[Image.Image, Case]], detector: Detector, name_colors: ColorNamer | None
+) -> list[Verdict]:
+    """`name_colors` is needed only if a case asks for a colour."""
+    detections = detector.detect([image for image, _ in images])
+    scenes = [rules.keep(d, case.tag) for d, (_, case) in zip(detections, images, strict=True)]
+    wanted = [
+        (place, found)
+        for place, (_, case) in enumerate(images)
+        for found in rules.needing_color(case, scenes[place])
+    ]
+    colors: list[dict[Detection, str]] = [{} for _ in images]
+    if name_colors:
+        names = name_colors([(images[place][0], found) for place, found in wanted])
+        for (place, found), name in zip(wanted, names, strict=True):
+            colors[place][found] = name
+    return [
+        Verdict(
+            rules.faults(case, scene, named),
+            {name: [[*d.box, d.score] for d in found] for name, found in scene.items()},
+        )
+        for (_, case), scene, named in zip(images, scenes, colors, strict=True)
+    ]
+
+
+def cut_out(image: Image.Image, found: Detection) -> Image.Image:
+    """The object on grey, cropped to its box. With no mask, the box keeps its background."""
+    if found.mask is not None:
+        grey = Image.new("RGB", image.size, _BACKGROUND)
+        image = Image.composite(image, grey, Image.fromarray(found.mask))
+    left, top, right, bottom = map(round, found.box)
+    return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+
+
+Judge = Callable[[Sequence[tuple[Image.Image, Case]]], list[Verdict]]
 
 
 @dataclass(frozen=True)
@@ -117,7 +194,7 @@ def evaluate(
             Evaluation(
                 path=results_file,
                 rows=rows,
-                coverage=_coverage(rows, earlier, coverage, images_per_prompt),
+                coverage=_expected_coverage(rows, earlier, coverage, images_per_prompt),
                 scorer=store.scorer,
                 miniature_images=miniature or _still_miniature(rows, earlier),
                 unreadable=sum(not item.stored(store) for item in wanted),
@@ -180,7 +257,7 @@ def _score(
     release_memory()
 
 
-def _open(path: Path) -> Image | None:
+def _open(path: Path) -> Image.Image | None:
     try:
         return open_image(path)
     except UnreadableImage as error:
@@ -190,7 +267,7 @@ def _open(path: Path) -> Image | None:
     return None
 
 
-def _coverage(
+def _expected_coverage(
     rows: Sequence[Result],
     earlier: Evaluation | None,
     coverage: Coverage | None,
