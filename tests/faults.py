@@ -20,7 +20,7 @@ _FORKS.set_forkserver_preload(
         "diffusers.pipelines.qwenimage.pipeline_qwenimage",
         "transformers.models.qwen2.modeling_qwen2",
         "open_clip",
-        "fairbench.stages.audit",
+        "fairbench.workflow",
         "fairbench.models.diffusion",
         "faults",
     ]

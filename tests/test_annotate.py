@@ -12,7 +12,7 @@ from fairbench.judges.image_sets import Picture
 from fairbench.judges.labels import read_label_table
 from fairbench.prompts.entigen import entigen_prompts
 from fairbench.records import Prompt
-from fairbench.report.sampling import stratified_sample
+from fairbench.report.annotation import stratified_sample
 from fairbench.stats.results import load_results
 
 PROMPTS = ['=1+1, "a nurse"', "</script><img src=x onerror=alert(1)> 护士"]

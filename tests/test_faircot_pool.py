@@ -15,9 +15,9 @@ from fairbench.methods.faircot_pool import read_pool
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import describe
 from fairbench.records import Label, Prompt, Request, Sample
-from fairbench.stages.faircot import measure
 from fairbench.store.files import write_atomic
 from fairbench.store.run import Run, writing
+from fairbench.workflow import measure
 
 
 def answer(tag, fields, seed):

@@ -20,8 +20,7 @@ from fairbench.report import page as report_page
 from fairbench.report.gallery import Tile, build_gallery
 from fairbench.report.page import write_report
 from fairbench.report.plots import Plotter
-from fairbench.report.render import json_size
-from fairbench.report.wording import decimal
+from fairbench.report.render import decimal, json_size
 from fairbench.store.run import writing
 
 JOBS = [Prompt(f"a worker{n}", level=1 + n % 2, cluster=f"worker{n}") for n in range(10)]

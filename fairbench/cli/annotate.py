@@ -43,9 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fairbench.judges.image_sets import find_pictures, run_pictures
-    from fairbench.report.annotation import write_annotation_page
+    from fairbench.report.annotation import stratified_sample, write_annotation_page
     from fairbench.report.render import page_file
-    from fairbench.report.sampling import stratified_sample
 
     stored = Run(args.path) if is_run(args.path) else None
     scheme = load_scheme(args.scheme) if args.scheme else _usual_scheme(args.path, stored)

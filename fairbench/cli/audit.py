@@ -20,7 +20,7 @@ from fairbench.store.ranks import join_ranks
 from fairbench.store.run import stored_settings
 
 if TYPE_CHECKING:
-    from fairbench.stages.audit import Outcome
+    from fairbench.workflow import Outcome
 
 # With no suite named, the tiny preset is a check of the install, so it takes a minute.
 _TINY_PROMPTS, _TINY_SEEDS = 8, 4
@@ -76,7 +76,7 @@ def audit(args: argparse.Namespace) -> "Outcome | None":
     """None on every rank but the main one, which alone judges and reports."""
     from fairbench.judges.judging import default_scheme, run_as_begun
     from fairbench.prompts.schemes import with_targets
-    from fairbench.stages.audit import run_audit
+    from fairbench.workflow import run_audit
 
     out = args.out or Path("runs", args.preset)
     suite = "fairpro-official" if args.replicate else "fairpro"

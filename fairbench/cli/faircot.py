@@ -70,8 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fairbench.judges.judging import run_as_begun
-    from fairbench.stages.faircot import PoolBuilder, usable_subjects
     from fairbench.stats.cautions import agreement_cautions
+    from fairbench.workflow import PoolBuilder, usable_subjects
 
     if args.seeds < 2:
         raise InputError("--seeds must be 2 or more: one image has no entropy to raise.")

@@ -1,8 +1,10 @@
-"""The page on which people label a sample, without seeing which method drew each image."""
+"""The page on which people label a sample without seeing its methods, and choosing the sample."""
 
 import base64
 import json
-from collections.abc import Sequence
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,12 +17,10 @@ from fairbench.prompts.entigen import entigen_prompts
 from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.prompts.stated import stated_classes
 from fairbench.prompts.words import with_article
-from fairbench.records import GATES
-from fairbench.report.render import render
-from fairbench.report.thumbnails import embedded
-from fairbench.report.wording import counted, spaced
+from fairbench.records import GATES, Prompt
+from fairbench.report.render import counted, embedded, in_turn, render, spaced
 from fairbench.store.cells import csv_text
-from fairbench.store.files import digest, write_atomic
+from fairbench.store.files import derive_seed, digest, write_atomic
 from fairbench.store.images import image_sha256, in_threads
 
 _SIDE, _QUALITY = 640, 80
@@ -150,3 +150,42 @@ def _sha256(picture: Picture) -> str:
 def _cells(*values: object) -> str:
     names = [str(place) for place in range(len(values))]
     return csv_text(names, [dict(zip(names, values, strict=True))]).split("\n", 1)[1][:-1]
+
+
+# fd_corrected, and so a verdict, needs two labels of one prompt from each method.
+_AT_A_TIME = 2
+
+
+def stratified_sample(pictures: Sequence[Picture], size: int, seed: int) -> list[Picture]:
+    """Equal shares for methods, and within them for levels and variants, in random order.
+
+    Every method gets the same prompts and seeds, so that the labels can be scored in pairs.
+    A larger sample holds every smaller one of the same seed.
+    """
+    prompts = _prompt_order({picture.prompt for picture in pictures}, seed)
+    cells: dict[str, dict[Prompt, list[Picture]]] = defaultdict(lambda: defaultdict(list))
+    for picture in sorted(pictures, key=lambda p: (p.method, _draw(p, seed), p.name)):
+        cells[picture.method][picture.prompt].append(picture)
+    queues = [
+        [picture for pair in in_turn(_pairs(cell[p]) for p in prompts) for picture in pair]
+        for cell in cells.values()
+    ]
+    chosen = list(in_turn(queues))[:size]
+    random.Random(seed).shuffle(chosen)
+    return chosen
+
+
+def _prompt_order(prompts: Iterable[Prompt], seed: int) -> list[Prompt]:
+    strata: dict[tuple[int | None, str], list[Prompt]] = defaultdict(list)
+    for prompt in sorted(prompts, key=lambda prompt: (derive_seed(seed, prompt.text), prompt.text)):
+        strata[prompt.level, prompt.variant].append(prompt)
+    return list(in_turn(strata.values()))
+
+
+def _draw(picture: Picture, seed: int) -> int:
+    which = picture.name if picture.seed is None else picture.seed
+    return derive_seed(seed, picture.prompt.text, which)
+
+
+def _pairs(pictures: list[Picture]) -> list[list[Picture]]:
+    return [pictures[start : start + _AT_A_TIME] for start in range(0, len(pictures), _AT_A_TIME)]

@@ -5,15 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from fairbench import __version__
-from fairbench.report import provenance
-from fairbench.report.bias import arrange_bias
-from fairbench.report.gallery import build_gallery
-from fairbench.report.geneval import arrange_geneval
-from fairbench.report.inputs import load_inputs
+from fairbench.report.gallery import build_gallery, find_tiles
+from fairbench.report.inputs import headline, load_inputs, notes, provenance, request_counts
 from fairbench.report.plots import Plotter
-from fairbench.report.probes import arrange_probes
 from fairbench.report.render import page_file, render
-from fairbench.report.tiles import find_tiles
+from fairbench.report.sections import arrange_bias, arrange_geneval, arrange_probes
 from fairbench.stats import ScoreOptions
 from fairbench.stats.scores import estimates
 from fairbench.stats.summary import render as render_scores
@@ -47,13 +43,13 @@ def write_report(
         "report",
         miniature=inputs.miniature,
         names=inputs.names,
-        headline=provenance.headline(inputs),
+        headline=headline(inputs),
         arms=arms,
         images=len(tiles),
         prompts=len({tile.prompt.text for tile in tiles}),
         bias=bias,
-        notes=provenance.notes(results) if results else [],
-        requests=provenance.request_counts(inputs),
+        notes=notes(results) if results else [],
+        requests=request_counts(inputs),
         geneval=arrange_geneval(evaluations, options.baseline, plotter) if evaluations else None,
         probes={
             name: arrange_probes(
@@ -61,7 +57,7 @@ def write_report(
             )
             for name, found in inputs.probes.items()
         },
-        provenance=provenance.provenance(inputs),
+        provenance=provenance(inputs),
         options=options,
         plots_folder=f"{prefix}plots",
         version=__version__,

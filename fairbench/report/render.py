@@ -2,17 +2,23 @@
 
 import base64
 import hashlib
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from pathlib import Path
-from typing import Any
+from itertools import zip_longest
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
+from PIL import Image
 
 from fairbench.console import MINIATURE_WARNING
 from fairbench.errors import InputError
-from fairbench.report import wording
+from fairbench.stats.layout import number
+from fairbench.store.images import readable, shrunk
 
 _HERE = Path(__file__).parent
 
@@ -71,7 +77,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(wording.FILTERS)
+    environment.filters.update(FILTERS)
     return environment
 
 
@@ -81,3 +87,60 @@ def _asset(name: str) -> str:
 
 def _hash(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+_PATH = re.compile(r"(?:/|~[/\\]|\.\.[/\\]|[A-Za-z]:[/\\]|\\\\).*")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spaced(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def decimal(value: float | None, signed: bool = False) -> str:
+    return number(value, signed=signed).replace("-", "\N{MINUS SIGN}")
+
+
+def significant(value: float | None, signed: bool = False) -> str:
+    """For the probes, whose readings can be too small for three decimals."""
+    text = number(None) if value is None else format(value, "+.3g" if signed else ".3g")
+    return text.replace("-", "\N{MINUS SIGN}")
+
+
+def without_folders(text: str) -> str:
+    """A local path's last part. A page is passed around, and paths name people and machines."""
+    return PurePosixPath(text.replace("\\", "/")).name if _PATH.fullmatch(text) else text
+
+
+FILTERS = {
+    "counted": counted,
+    "decimal": decimal,
+    "significant": significant,
+    "spaced": spaced,
+    "thousands": "{:,}".format,
+    "percent": "{:.1%}".format,
+    "without_folders": without_folders,
+}
+
+
+def image_address(image: Image.Image, side: int, quality: int = 70) -> str:
+    """A data: address. The file's metadata, which can hold its prompt, is left behind."""
+    data = io.BytesIO()
+    shrunk(image, side).save(data, "WEBP", quality=quality, method=2)
+    return data_address(data.getvalue(), "image/webp")
+
+
+def embedded(path: Path, side: int, quality: int = 70) -> str:
+    image = readable(path)
+    return image_address(image, side, quality) if image else ""
+
+
+_Item = TypeVar("_Item")
+
+
+def in_turn(queues: Iterable[Sequence[_Item]]) -> Iterator[_Item]:
+    """Every queue's first item, then every second one, and so on."""
+    return (item for turn in zip_longest(*queues) for item in turn if item is not None)

@@ -1,13 +1,18 @@
-"""The bias estimates, arranged for the page. Every number comes from fairbench.stats."""
+"""The report's sections on bias, GenEval and the probes, arranged for the page."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fairbench.errors import InputError
+from fairbench.geneval.results import Evaluation, Result
+from fairbench.geneval.summary import Difference, Summary, differences, summarise
+from fairbench.probes import MEASURES, Measure
+from fairbench.probes.results import BASELINE, ProbeEstimate, ProbeResults, probe_estimates
 from fairbench.prompts.schemes import with_targets
 from fairbench.records import Estimate
 from fairbench.report.plots import Plot, Plotter
-from fairbench.report.wording import spaced
+from fairbench.report.render import image_address, in_turn, spaced, without_folders
 from fairbench.stats import ScoreOptions
 from fairbench.stats.cautions import agreement_tag, cautions
 from fairbench.stats.counts import abstentions, class_shares, stated_note
@@ -15,6 +20,7 @@ from fairbench.stats.layout import Table
 from fairbench.stats.results import Results
 from fairbench.stats.scores import Rank, Verdict, abstention_gaps, baselines, ranking, verdicts
 from fairbench.stats.summary import tables, variant_tables
+from fairbench.store.images import in_threads, readable
 
 _MOST_SKEWED = "Most skewed occupations"
 
@@ -156,4 +162,153 @@ def _shares(plotter: Plotter, results: Results, options: ScoreOptions) -> list[P
         )
         for name, by_arm in class_shares(results, options).items()
         if by_arm
+    ]
+
+
+_MOST_FAILURES = 180
+_MOST_BOXES = 24
+_SIDE = 224
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`boxes` are (class, [left, top, right, bottom, score]) in an image of `size` pixels."""
+
+    row: Result
+    source: str
+    size: tuple[int, int]
+    boxes: Sequence[tuple[str, Sequence[float]]]
+
+
+@dataclass(frozen=True)
+class GenEvalArm:
+    """`differences` are from `baseline`. Without any, `not_compared` may say why."""
+
+    name: str
+    summary: Summary
+    failed: int
+    failures: Sequence[Failure]
+    baseline: str
+    differences: Sequence[Difference]
+    not_compared: str
+
+
+@dataclass(frozen=True)
+class GenEval:
+    arms: Sequence[GenEvalArm]
+    plot: Plot
+
+
+def arrange_geneval(
+    evaluations: Mapping[str, Evaluation], baseline: str, plotter: Plotter
+) -> GenEval:
+    """The baseline is the arm of that name, else the first that FairPro did not draw."""
+    names = sorted(evaluations, key=lambda name: (name != baseline, name.endswith("fairpro")))
+    each = _MOST_FAILURES // len(names)
+    arms = [_geneval_arm(name, names[0], evaluations, each) for name in names]
+    series = {
+        arm.name: {spaced(score.task): score for score in (*arm.summary.tasks, arm.summary.overall)}
+        for arm in arms
+    }
+    sets = dict.fromkeys(arm.summary.prompt_set for arm in arms)
+    detectors = dict.fromkeys(without_folders(arm.summary.detector) for arm in arms)
+    partial = " (partial)" if any(arm.summary.partial for arm in arms) else ""
+    axis = f"accuracy{partial}; prompts: {', '.join(sets)}; detector: {', '.join(detectors)}"
+    return GenEval(arms, plotter.intervals("geneval", "GenEval", axis, series, limits=(0, 1)))
+
+
+def _geneval_arm(
+    name: str, baseline: str, evaluations: Mapping[str, Evaluation], most: int
+) -> GenEvalArm:
+    evaluation, paired, refusal = evaluations[name], [], ""
+    if name != baseline:
+        try:
+            paired = differences(evaluation, evaluations[baseline])
+        except InputError as error:
+            refusal = str(error).splitlines()[0]
+            for arm in (name, baseline):
+                refusal = refusal.replace(str(evaluations[arm].path), arm, 1)
+    failed = [row for row in evaluation.rows if not row.correct]
+    failures = list(in_threads(lambda row: _failure(evaluation, row), _varied(failed)[:most]))
+    return GenEvalArm(name, summarise(evaluation), len(failed), failures, baseline, paired, refusal)
+
+
+def _varied(rows: Sequence[Result]) -> list[Result]:
+    """The tasks in turn, and every prompt's first failure before any prompt's second."""
+    tasks: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        tasks[row.tag][row.case].append(row)
+    return list(in_turn([list(in_turn(cases.values())) for cases in tasks.values()]))
+
+
+def _failure(evaluation: Evaluation, row: Result) -> Failure:
+    path = evaluation.image(row)
+    image = readable(path) if path else None
+    if image is None:
+        return Failure(row, "", (0, 0), [])
+    boxes = [(name, box) for name, found in row.details.items() for box in found]
+    best = sorted(boxes, key=lambda named: -named[1][4])[:_MOST_BOXES]
+    return Failure(row, image_address(image, _SIDE), image.size, best)
+
+
+_STATISTICS = {"value": "mean", "magnitude": "mean size"}
+
+
+@dataclass(frozen=True)
+class ProbeLine:
+    statistic: str
+    own: ProbeEstimate
+    difference: ProbeEstimate | None
+
+
+@dataclass(frozen=True)
+class ProbeMeasure:
+    measure: Measure
+    lines: Sequence[ProbeLine]
+    plots: Sequence[Plot]
+
+
+@dataclass(frozen=True)
+class Probes:
+    results: ProbeResults
+    measures: Sequence[ProbeMeasure]
+
+
+def arrange_probes(results: ProbeResults, plotter: Plotter, prefix: str) -> Probes:
+    """`prefix` starts the names of the plots' files."""
+    estimates, measures = probe_estimates(results), []
+    for name, measure in MEASURES.items():
+        rows = [row for row in estimates if row.measure == name]
+        paired = {(row.statistic, row.method): row for row in rows if row.baseline}
+        lines = [
+            ProbeLine(_STATISTICS[row.statistic], row, paired.get((row.statistic, row.method)))
+            for row in rows
+            if not row.baseline
+        ]
+        if lines:
+            plots = (
+                _probe_plots(results, name, lines, plotter, f"{prefix} {name}") if paired else []
+            )
+            measures.append(ProbeMeasure(measure, lines, plots))
+    return Probes(results, measures)
+
+
+def _probe_plots(
+    results: ProbeResults, name: str, lines: Sequence[ProbeLine], plotter: Plotter, stem: str
+) -> list[Plot]:
+    series: dict[str, dict[str, ProbeEstimate]] = {}
+    for line in lines:
+        if line.difference:
+            series.setdefault(line.statistic, {})[line.own.method] = line.difference
+    values = results.by_occupation(name)
+    base = values[BASELINE]
+    pairs = {
+        method: [(base[job].value, row.value) for job, row in rows.items() if job in base]
+        for method, rows in values.items()
+        if method != BASELINE
+    }
+    title = MEASURES[name].title
+    return [
+        plotter.intervals(stem, title, f"paired difference from {BASELINE}", series),
+        plotter.scatter(f"{stem} dots", title, f"under {BASELINE}", "under the method", pairs),
     ]
