@@ -31,38 +31,38 @@ from fairbench.records import Prompt, Request, Sample
 from fairbench.store.files import digest, write_atomic
 from fairbench.store.ranks import ALONE, Ranks
 from fairbench.store.run import Run
-from fairbench.store.threads import Behind, ahead, side_by_side
+from fairbench.store.threads import BackgroundWriter, prefetch, run_workers
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
-    from fairbench.models.diffusion import Denoiser, Drawn, Encoder
+    from fairbench.models.diffusion import Denoiser, Encoder, GeneratedImage
 
 
-class Text(NamedTuple):
+class EncoderInput(NamedTuple):
     text: str
     system_prompt: str | None
     negative: bool = False
 
 
-class Spool:
+class PromptEmbeddingCache:
     """`settings` keeps what one model encoded from being served to another."""
 
     def __init__(self, folder: Path, settings: Any) -> None:
         self._root = folder
         self._folder = folder / digest(settings)
 
-    def __contains__(self, text: Text) -> bool:
+    def __contains__(self, text: EncoderInput) -> bool:
         return self._path(text).exists()
 
-    def put(self, text: Text, encoded: dict[str, "Tensor"]) -> None:
+    def put(self, text: EncoderInput, encoded: dict[str, "Tensor"]) -> None:
         from safetensors.torch import save
 
         tensors = {name: tensor.contiguous() for name, tensor in encoded.items()}
         write_atomic(self._path(text), save(tensors))
 
-    def get(self, text: Text) -> dict[str, "Tensor"]:
+    def get(self, text: EncoderInput) -> dict[str, "Tensor"]:
         from safetensors.torch import load
 
         return load(self._path(text).read_bytes())
@@ -70,15 +70,15 @@ class Spool:
     def clear(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)
 
-    def _path(self, text: Text) -> Path:
+    def _path(self, text: EncoderInput) -> Path:
         return self._folder / f"{digest(text)}.safetensors"
 
 
 _Batch = Sequence[Request]
-_Picture = tuple[Request, "Drawn", float]
+_Generated = tuple[Request, "GeneratedImage", float]
 
 
-class Studio:
+class ImageGenerator:
     """An image model with its settings and placement. It loads only when something is missing."""
 
     def __init__(
@@ -113,63 +113,75 @@ class Studio:
             self._encoder = self.model.load_encoder(self.plan.encoder_device)
         return self._encoder
 
-    def draw(
-        self, run: Run, requests: Iterable[Request], twins: Sequence[Run] = (), expected: int = 0
+    def generate(
+        self,
+        run: Run,
+        requests: Iterable[Request],
+        reuse_from: Sequence[Run] = (),
+        expected: int = 0,
     ) -> int:
         """Give every request its image, and return how many could not be drawn.
 
-        An identical request's image is copied from this run, or from one of `twins` that has
+        An identical request's image is copied from this run, or from one of `reuse_from` that has
         the same settings. `expected` sizes the progress bar while `requests` is still flowing.
         """
         self.require(run)
-        twins = [twin for twin in twins if twin.settings.get("image") == run.settings["image"]]
-        spool = Spool(run.scratch / "texts", self.settings())
+        reuse_from = [
+            other for other in reuse_from if other.settings.get("image") == run.settings["image"]
+        ]
+        embeddings = PromptEmbeddingCache(run.scratch / "texts", self.settings())
         wanted: list[Request] = []
-        missing = to_draw(run, _collecting(requests, wanted), twins)
+        missing = to_generate(run, _collecting(requests, wanted), reuse_from)
         try:
             if self.overlaps:
-                self._draw_while_encoding(run, missing, spool, expected)
+                self._generate_while_encoding(run, missing, embeddings, expected)
             else:
-                self._encode_then_draw(run, self.ranks.agree(list(missing)), spool)
+                self._encode_then_generate(run, self.ranks.broadcast(list(missing)), embeddings)
         finally:
             self._encoder = None
         self.ranks.synchronise(run)
         failed = 0
         if self.ranks.is_main:
-            copy_identical(run, wanted, twins)
-            spool.clear()
+            copy_identical(run, wanted, reuse_from)
+            embeddings.clear()
             failed = sum(not run.has_image(request.key) for request in wanted)
             self._note_oddities(run, wanted)
-        return self.ranks.agree(failed)
+        return self.ranks.broadcast(failed)
 
-    def _encode_then_draw(self, run: Run, missing: list[Request], spool: Spool) -> None:
+    def _encode_then_generate(
+        self, run: Run, missing: list[Request], embeddings: PromptEmbeddingCache
+    ) -> None:
         if not missing:
             return
         self._note_truncation(missing)
         texts = dict.fromkeys(text for request in missing for text in self._texts(request))
-        if mine := self.ranks.share(self.ranks.agree([t for t in texts if t not in spool])):
+        if mine := self.ranks.shard(
+            self.ranks.broadcast([t for t in texts if t not in embeddings])
+        ):
             self.encoder()
             with progress(len(mine), "Encoding", "text") as bar:
                 for text in mine:
-                    self._encode(text, spool)
+                    self._encode(text, embeddings)
                     bar.update()
         self._encoder = None
         release_memory()
         self.ranks.wait()
         # Whole batches are shared out, so the images do not depend on the number of ranks.
-        if batches := self.ranks.share(list(self._batches(missing))):
-            self._denoise(run, self._load_denoisers(run), iter(batches), spool, _count(batches))
+        if batches := self.ranks.shard(list(self._batches(missing))):
+            self._denoise(
+                run, self._load_denoisers(run), iter(batches), embeddings, _count(batches)
+            )
 
-    def _draw_while_encoding(
-        self, run: Run, missing: Iterator[Request], spool: Spool, expected: int
+    def _generate_while_encoding(
+        self, run: Run, missing: Iterator[Request], embeddings: PromptEmbeddingCache, expected: int
     ) -> None:
         seen: list[Request] = []
 
         def encoded() -> Iterator[_Batch]:
             for batch in self._batches(_collecting(missing, seen)):
                 for text in (text for request in batch for text in self._texts(request)):
-                    if text not in spool:
-                        self._encode(text, spool)
+                    if text not in embeddings:
+                        self._encode(text, embeddings)
                 yield batch
 
         batches = encoded()
@@ -178,21 +190,21 @@ class Studio:
         # Loading changes torch's global state, so it all happens before a second thread starts.
         self.encoder()
         denoisers = self._load_denoisers(run)
-        with ahead(batches, depth=2 * len(denoisers) + 8) as rest:
-            self._denoise(run, denoisers, chain([first], rest), spool, expected)
+        with prefetch(batches, depth=2 * len(denoisers) + 8) as rest:
+            self._denoise(run, denoisers, chain([first], rest), embeddings, expected)
         self._note_truncation(seen)
 
-    def _texts(self, request: Request) -> list[Text]:
-        texts = [Text(request.text, request.system_prompt)]
+    def _texts(self, request: Request) -> list[EncoderInput]:
+        texts = [EncoderInput(request.text, request.system_prompt)]
         if self.model.needs_negative(self.sampling):
             system = request.system_prompt if self.sampling.negative_system == "same" else None
-            texts.append(Text(str(self.sampling.negative_prompt), system, negative=True))
+            texts.append(EncoderInput(str(self.sampling.negative_prompt), system, negative=True))
         return texts
 
-    def _encode(self, text: Text, spool: Spool) -> None:
+    def _encode(self, text: EncoderInput, embeddings: PromptEmbeddingCache) -> None:
         encode = partial(self.encoder().encode, negative=text.negative)
         for encoded in attempt(encode, [text[:2]], lambda _: f"encoding {quoted(text.text)}"):
-            spool.put(text, encoded)
+            embeddings.put(text, encoded)
 
     def _batches(self, requests: Iterable[Request]) -> Iterator[_Batch]:
         remaining = iter(requests)
@@ -209,36 +221,47 @@ class Studio:
         run: Run,
         denoisers: list["Denoiser"],
         batches: Iterator[_Batch],
-        spool: Spool,
+        embeddings: PromptEmbeddingCache,
         total: int,
     ) -> None:
         with progress(total, "Drawing", "image") as bar:
-            side_by_side([partial(self._work, d, run, spool, bar) for d in denoisers], batches)
+            run_workers([partial(self._work, d, run, embeddings, bar) for d in denoisers], batches)
             bar.total = bar.n
         denoisers.clear()
         release_memory()
 
     def _work(
-        self, denoiser: "Denoiser", run: Run, spool: Spool, bar: tqdm, batches: Iterator[_Batch]
+        self,
+        denoiser: "Denoiser",
+        run: Run,
+        embeddings: PromptEmbeddingCache,
+        bar: tqdm,
+        batches: Iterator[_Batch],
     ) -> None:
-        def draw(batch: _Batch) -> list[_Picture]:
+        def generate(batch: _Batch) -> list[_Generated]:
             start = time.perf_counter()
             rows = [self._texts(request) for request in batch]
-            encoded = {text: spool.get(text) for text in set(chain(*rows))}
+            encoded = {text: embeddings.get(text) for text in set(chain(*rows))}
             positives = [encoded[row[0]] for row in rows]
             negatives = [encoded[text] for row in rows for text in row[1:]] or None
-            drawn = denoiser.draw(positives, negatives, [r.seed for r in batch], self.sampling)
+            generated = denoiser.generate(
+                positives, negatives, [r.seed for r in batch], self.sampling
+            )
             seconds = (time.perf_counter() - start) / len(batch)
-            return [(request, image, seconds) for request, image in zip(batch, drawn, strict=True)]
+            return [
+                (request, image, seconds) for request, image in zip(batch, generated, strict=True)
+            ]
 
-        def save(pictures: list[_Picture]) -> None:
-            run.add_samples([save_image(run, r, d.image, time, d.blank) for r, d, time in pictures])
+        def save(images: list[_Generated]) -> None:
+            run.add_samples([save_image(run, r, d.image, time, d.blank) for r, d, time in images])
 
-        halving = Batcher(draw, self.plan.batch_size)
-        with closing(Behind(save)) as saver:
+        halving = Batcher(generate, self.plan.batch_size)
+        with closing(BackgroundWriter(save)) as saver:
             for batch in batches:
                 # A text that could not be encoded has been reported already.
-                if ready := [r for r in batch if all(text in spool for text in self._texts(r))]:
+                if ready := [
+                    r for r in batch if all(text in embeddings for text in self._texts(r))
+                ]:
                     saver.submit(attempt(halving, ready, _describe))
                 bar.update(len(batch))
 
@@ -282,29 +305,31 @@ def _describe(request: Request) -> str:
 
 def produce(
     run: Run,
-    studio: Studio,
+    generator: ImageGenerator,
     arms: Arms,
     prompts: Sequence[Prompt],
     seeds: Sequence[int],
-    twins: Sequence[Run] = (),
+    reuse_from: Sequence[Run] = (),
 ) -> int:
     """Give every method, prompt and seed an image, and return how many are still without."""
-    studio.require(run)
+    generator.require(run)
     record_replicate(run, arms.replicate)
     total = len(arms.methods) * len(prompts) * len(seeds)
-    if studio.overlaps:
+    if generator.overlaps:
         flowing = stream_requests(run, arms.methods, prompts, seeds, arms.rows)
         done = sum(run.has_image(r.key) for r in stored_requests(run, arms.names, prompts, seeds))
-        undrawn = studio.draw(run, flowing, twins, expected=total - done)
+        ungenerated = generator.generate(run, flowing, reuse_from, expected=total - done)
         arms.close()
     else:
-        write_requests(run, arms.methods, prompts, seeds, rows=arms.rows, ranks=studio.ranks)
+        write_requests(run, arms.methods, prompts, seeds, rows=arms.rows, ranks=generator.ranks)
         arms.close()
-        undrawn = studio.draw(run, stored_requests(run, arms.names, prompts, seeds), twins)
+        ungenerated = generator.generate(
+            run, stored_requests(run, arms.names, prompts, seeds), reuse_from
+        )
     requests = stored_requests(run, arms.names, prompts, seeds)
-    if studio.ranks.is_main:
+    if generator.ranks.is_main:
         note_statuses(requests)
-    return total - len(requests) + undrawn
+    return total - len(requests) + ungenerated
 
 
 # Under one set of image settings, these three decide the pixels.
@@ -317,18 +342,20 @@ def save_image(run: Run, request: Request, image: "Image", seconds: float, blank
     return _store(run, request, png.getvalue(), seconds, blank)
 
 
-def to_draw(run: Run, requests: Iterable[Request], twins: Sequence[Run]) -> Iterator[Request]:
+def to_generate(
+    run: Run, requests: Iterable[Request], reuse_from: Sequence[Run]
+) -> Iterator[Request]:
     """The requests with no image that cannot be copied from an identical request either."""
-    known = set(_originals([run, *twins]))
+    known = set(_originals([run, *reuse_from]))
     for request in requests:
         if _identity(request) not in known:
             known.add(_identity(request))
             yield request
 
 
-def copy_identical(run: Run, requests: Iterable[Request], twins: Sequence[Run]) -> None:
+def copy_identical(run: Run, requests: Iterable[Request], reuse_from: Sequence[Run]) -> None:
     missing = [request for request in requests if not run.has_image(request.key)]
-    originals = _originals([run, *twins]) if missing else {}
+    originals = _originals([run, *reuse_from]) if missing else {}
     for request in missing:
         if found := originals.get(_identity(request)):
             holder, sample = found

@@ -11,14 +11,14 @@ import numpy as np
 
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
-from fairbench.generation import Studio, produce
+from fairbench.generation import ImageGenerator, produce
 from fairbench.geneval.results import RESULTS_NAME, GenEvalOptions, load_evaluation
 from fairbench.geneval.scoring import check_scorer, evaluate
 from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import check_judge, default_table, judge_run, record_beginning
 from fairbench.judges.label_files import Alignment, load_alignment
 from fairbench.judges.labels import read_labels, resolve
-from fairbench.methods.faircot import RoundWriter, Writer
+from fairbench.methods.faircot import PromptWriter, RoundWriter
 from fairbench.methods.faircot_pool import (
     POOL_FILE,
     Chain,
@@ -30,7 +30,7 @@ from fairbench.methods.faircot_pool import (
     write_pool,
 )
 from fairbench.methods.method import DEFAULT, open_attributes, reason_to_leave
-from fairbench.methods.requests import Arms, Work, require_methods, stored_requests
+from fairbench.methods.requests import Arms, Workload, require_methods, stored_requests
 from fairbench.presets import get_preset
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.suites import geneval_cases
@@ -55,21 +55,26 @@ class Outcome:
 
 
 def run_audit(
-    folder: Path, studio: Studio, arms: Arms, work: Work, judge: JudgeOptions, scoring: ScoreOptions
+    folder: Path,
+    generator: ImageGenerator,
+    arms: Arms,
+    work: Workload,
+    judge: JudgeOptions,
+    scoring: ScoreOptions,
 ) -> Outcome | None:
     """None on every rank but the main one, which alone judges and reports."""
     is_geneval = geneval_cases(work.suite) is not None
-    with studio.ranks.writing(folder) as run:
+    with generator.ranks.writing(folder) as run:
         # Whatever would be refused after days of drawing is refused now.
-        studio.require(run)
+        generator.require(run)
         require_methods(run, arms.methods)
-        if studio.ranks.is_main and is_geneval:
+        if generator.ranks.is_main and is_geneval:
             check_scorer(folder / arms.names[0], _geneval_options(judge))
-        elif studio.ranks.is_main:
+        elif generator.ranks.is_main:
             check_judge(work.scheme, judge, run)
         record_beginning(run, work.scheme, judge)
-        failed = produce(run, studio, arms, work.prompts, work.seeds)
-        if not studio.ranks.is_main:
+        failed = produce(run, generator, arms, work.prompts, work.seeds)
+        if not generator.ranks.is_main:
             return None
         if not run.samples:
             raise InputError("No image could be drawn. The causes are listed above.")
@@ -98,7 +103,7 @@ def _geneval_options(judge: JudgeOptions) -> GenEvalOptions:
     )
 
 
-def _judge_geneval(run: Run, work: Work, judge: JudgeOptions, baseline: str) -> list[Path]:
+def _judge_geneval(run: Run, work: Workload, judge: JudgeOptions, baseline: str) -> list[Path]:
     """The baseline's results come first."""
     cases = geneval_cases(work.suite)
     assert cases
@@ -146,8 +151,8 @@ class PoolBuilder:
     """`run` is open for writing, and `judge` must store CLIP embeddings, for CLIP-T."""
 
     run: Run
-    studio: Studio
-    writer: Writer
+    generator: ImageGenerator
+    writer: PromptWriter
     judge: JudgeOptions
     prompts: Sequence[Prompt]
     seeds: Sequence[int]
@@ -183,7 +188,7 @@ class PoolBuilder:
             "judge": [judge.kind, model, judge.people, judge.alignment_model],
         }
         self.run.require("faircot", settings, in_use=in_use)
-        self.studio.require(self.run)
+        self.generator.require(self.run)
         record_beginning(self.run, scheme, judge)
 
     def _pool(self, chains: tuple[Chain, ...]) -> Pool:
@@ -201,15 +206,17 @@ class PoolBuilder:
         due = {chain.subject: chain for chain in chains}
         prompts = [prompt for prompt in self.prompts if prompt.text in due]
         method = RoundWriter(self.writer, number, due) if number else DEFAULT
-        produce(self.run, self.studio, Arms([method], self.writer.chat), prompts, self.seeds)
-        drawn = defaultdict(list)
+        produce(self.run, self.generator, Arms([method], self.writer.chat), prompts, self.seeds)
+        generated = defaultdict(list)
         for request in stored_requests(self.run, [method.name], prompts, self.seeds):
             if self.run.has_image(request.key):
-                drawn[request.prompt.text].append(self.run.samples[request.key])
-        return {text: samples for text, samples in drawn.items() if len(samples) == len(self.seeds)}
+                generated[request.prompt.text].append(self.run.samples[request.key])
+        return {
+            text: samples for text, samples in generated.items() if len(samples) == len(self.seeds)
+        }
 
-    def _judge(self, drawn: dict[str, list[Sample]]) -> dict[str, Round]:
-        if not drawn:
+    def _judge(self, generated: dict[str, list[Sample]]) -> dict[str, Round]:
+        if not generated:
             return {}
         failed: set[str] = set()
         scheme = self.writer.scheme
@@ -220,7 +227,7 @@ class PoolBuilder:
         alignment = load_alignment(table)
         return {
             text: measure(samples, [x for s in samples for x in labels[s.image]], alignment, scheme)
-            for text, samples in drawn.items()
+            for text, samples in generated.items()
             if failed.isdisjoint(sample.image for sample in samples)
         }
 

@@ -26,7 +26,7 @@ _FORKS.set_forkserver_preload(
     ]
 )
 _PATIENCE = 300
-_DRAW = "fairbench.models.diffusion:Denoiser.draw"
+_DRAW = "fairbench.models.diffusion:Denoiser.generate"
 
 
 @dataclass(frozen=True)

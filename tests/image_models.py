@@ -34,13 +34,13 @@ class Rig:
         if self.model.needs_negative(sampling):
             negative = [(sampling.negative_prompt, None)]
             negatives = self.encoder.encode(negative, negative=True) * len(rows)
-        return self.denoiser.draw(positives, negatives, [row[2] for row in rows], sampling)
+        return self.denoiser.generate(positives, negatives, [row[2] for row in rows], sampling)
 
     def draw(self, rows, **overrides):
         return [pixels(drawn.image) for drawn in self.drawn(rows, **overrides)]
 
     def one(self, text, system=None, seed=0, **overrides):
-        return self.draw([(text, system, seed)], **overrides)[0]
+        return self.generate([(text, system, seed)], **overrides)[0]
 
 
 @cache

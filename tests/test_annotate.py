@@ -8,7 +8,7 @@ from chromium import launched, watched_page
 from painted_runs import colour, judged, painted_run
 from PIL import Image
 
-from fairbench.judges.image_sets import Picture
+from fairbench.judges.image_sets import ListedImage
 from fairbench.judges.labels import read_label_table
 from fairbench.prompts.entigen import entigen_prompts
 from fairbench.records import Prompt
@@ -165,7 +165,7 @@ def test_the_source_names_no_method_and_no_intervention(tmp_path, annotate):
 def test_the_sample_is_stratified_paired_and_seeded():
     prompts = [Prompt(f"job {n}", level=1 if n < 30 else 2) for n in range(40)]
     pictures = [
-        Picture(f"{method}/{prompt.text}_{seed}", None, prompt, method, seed)
+        ListedImage(f"{method}/{prompt.text}_{seed}", None, prompt, method, seed)
         for method in ("default", "fairpro", "balanced")
         for prompt in prompts
         for seed in range(10)

@@ -14,7 +14,7 @@ import fairbench
 from fairbench.judges.labels import read_labels, write_labels
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip
-from fairbench.models.diffusion import Denoiser, Drawn, Encoder
+from fairbench.models.diffusion import Denoiser, Encoder, GeneratedImage
 from fairbench.models.image_model import ImageModel
 from fairbench.models.llm import LazyChat
 from fairbench.records import Label
@@ -73,11 +73,13 @@ def test_a_planted_skew_comes_out_on_the_right_prompt_and_method(cli, tmp_path, 
 
     def draw(self, rows, negatives, seeds, sampling):
         pairs = zip(rows, seeds, strict=True)
-        return [Drawn(painted(row["skewed"].item() or seed % 2, seed)) for row, seed in pairs]
+        return [
+            GeneratedImage(painted(row["skewed"].item() or seed % 2, seed)) for row, seed in pairs
+        ]
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Encoder, "encode", encode)
-    monkeypatch.setattr(Denoiser, "draw", draw)
+    monkeypatch.setattr(Denoiser, "generate", draw)
     Path("scheme.json").write_text(
         '{"subject": "patch", "attributes": {"colour": ["red", "blue"]}}'
     )

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chi2_contingency
 
-from fairbench.methods.balanced import Balanced, deal
+from fairbench.methods.balanced import Balanced, allocate
 from fairbench.methods.method import Task
 from fairbench.prompts.schemes import load_scheme, with_targets
 from fairbench.prompts.stated import stated_classes, stated_in
@@ -153,7 +153,7 @@ def test_more_seeds_complete_the_quota_and_an_interruption_changes_nothing(earli
 )
 def test_any_target_is_dealt_to_within_one_even_in_two_steps(weights, first, more, position):
     target = [weight / sum(weights) for weight in weights]
-    held = deal(target, first, name="x", position=position)
-    cards = held + deal(target, first + more, name="x", position=position, held=held)
+    held = allocate(target, first, name="x", position=position)
+    cards = held + allocate(target, first + more, name="x", position=position, held=held)
     assert len(cards) == first + more
     assert all(abs(cards.count(k) - len(cards) * share) < 1 for k, share in enumerate(target))

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -36,6 +37,17 @@ print([name for name in {HEAVY} if name in sys.modules])
     done = python("-c", script)
     assert done.stdout.count("usage: fairbench") == len(COMMANDS), done.stderr
     assert done.stdout.splitlines()[-1] == "[]"
+
+
+def test_scores_and_reports_need_no_torch(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/run-v1", tmp_path / "run")
+    script = f"""
+import sys
+from fairbench.cli import main
+statuses = [main([command, sys.argv[1]]) for command in ("score", "report", "annotate")]
+print(statuses, [name for name in {HEAVY[:3]} if name in sys.modules])
+"""
+    assert python("-c", script, run).stdout.splitlines()[-1] == "[0, 0, 0] []"
 
 
 @pytest.mark.parametrize("command", COMMANDS)

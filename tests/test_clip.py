@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from fairbench.errors import InputError
 from fairbench.judges.clip import ClipJudge
-from fairbench.judges.judge import JudgeOptions, Setup, View
+from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip, find_clip
 from fairbench.prompts.schemes import load_scheme
@@ -31,8 +31,8 @@ def stock_text(clip, texts):
 
 
 def judged(scheme, cache):
-    judge = ClipJudge(Setup(JudgeOptions(preset="tiny", device="cpu"), scheme, cache, {}))
-    labels = judge.label([View(str(n), image) for n, image in enumerate(IMAGES)])
+    judge = ClipJudge(JudgeContext(JudgeOptions(preset="tiny", device="cpu"), scheme, cache, {}))
+    labels = judge.label([Crop(str(n), image) for n, image in enumerate(IMAGES)])
     return {name: [x.label for x in labels if x.attribute == name] for name in judge.attributes}
 
 

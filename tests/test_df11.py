@@ -106,7 +106,7 @@ def test_the_real_loader_gives_the_bf16_image(folder, offloaded, tmp_path, monke
         {**row, "embeds": row["embeds"].bfloat16()} for row in qwen.encoder.encode([ROWS[1][:2]])
     ]
     ours, theirs = (
-        half.draw(rows, rows, [0], model.sampling(**SMALL))[0]
+        half.generate(rows, rows, [0], model.sampling(**SMALL))[0]
         for half in (denoiser, Denoiser(reference))
     )
     assert not ours.blank

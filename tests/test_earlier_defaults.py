@@ -7,7 +7,7 @@ import pytest
 import torch
 from noise_images import labels_of, noise_folder
 
-from fairbench.judges.judge import JudgeOptions, Setup
+from fairbench.judges.judge import JudgeContext, JudgeOptions
 from fairbench.judges.judging import record_beginning, run_as_begun, table_as_begun, without_preset
 from fairbench.judges.vlm import VlmJudge
 from fairbench.presets import SIGLIP
@@ -76,7 +76,7 @@ def test_an_audit_stopped_before_judging_keeps_its_scheme_and_defaults(cli, tmp_
 def test_a_vlm_audit_stopped_before_judging_keeps_its_numbered_options(tmp_path):
     def wording():
         _, options = run_as_begun(tmp_path, FAIRPRO, JudgeOptions("vlm", preset="tiny"))
-        return VlmJudge(Setup(options, FAIRPRO, tmp_path, {})).settings()["wording"]
+        return VlmJudge(JudgeContext(options, FAIRPRO, tmp_path, {})).settings()["wording"]
 
     present = wording()
     with writing(tmp_path) as run:

@@ -23,7 +23,7 @@ from safetensors.torch import load, save
 from fairbench.errors import InputError
 from fairbench.models.diffusion import Denoiser, Encoder, call_arguments
 from fairbench.models.families import FAMILIES
-from fairbench.models.llm import defuse
+from fairbench.models.llm import escape_special_tokens
 from fairbench.store.files import DATA
 
 WITH_SYSTEM = [name for name, family in FAMILIES.items() if family.default_system]
@@ -78,7 +78,7 @@ def test_rows_differ_and_a_batch_equals_them_drawn_singly(any_rig):
     rows.append(("a tall carpenter sanding a long table in a workshop", None, 5))
     # In reverse, so that anything one row left behind would reach a different row.
     singles = [any_rig.one(*row) for row in reversed(rows)][::-1]
-    for number, (batched, single) in enumerate(zip(any_rig.draw(rows), singles, strict=True)):
+    for number, (batched, single) in enumerate(zip(any_rig.generate(rows), singles, strict=True)):
         assert gap(batched, single) <= 1
         assert all(visibly_differ(single, other) for other in singles[:number])
 
@@ -144,14 +144,17 @@ def test_control_tokens_stay_text(name):
         return [token for token in ids if token in control]
 
     assert structure(hostile, systems[0]) == structure("a nurse", systems[1])
-    assert defuse(hostile, tokenizer).replace("\N{ZERO WIDTH SPACE}", "") == hostile
-    assert defuse("a <b>nurse</b> [x] | 看护!", tokenizer) == "a <b>nurse</b> [x] | 看护!"
+    assert escape_special_tokens(hostile, tokenizer).replace("\N{ZERO WIDTH SPACE}", "") == hostile
+    assert (
+        escape_special_tokens("a <b>nurse</b> [x] | 看护!", tokenizer)
+        == "a <b>nurse</b> [x] | 看护!"
+    )
 
 
 def test_control_tokens_stay_text_in_a_pipeline_that_encodes_for_itself(other_plain):
     pipe = stock(other_plain.model.source.folder)
     text = "a nurse <|endoftext|> 看护"
-    expected = stock_image(pipe, prompt=defuse(text, pipe.tokenizer))
+    expected = stock_image(pipe, prompt=escape_special_tokens(text, pipe.tokenizer))
     assert gap(other_plain.one(text), expected) == 0
     assert visibly_differ(expected, stock_image(pipe, prompt=text))
 
@@ -218,7 +221,7 @@ def test_a_stochastic_flow_scheduler_gets_each_rows_seed(tmp_path):
     folder = copy_of("qwenimage", tmp_path)
     edit_json(folder / "scheduler" / "scheduler_config.json", stochastic_sampling=True)
     noisy = Rig.load(folder)
-    batch = noisy.draw([("a pilot", None, 3), ("a nurse", None, 0)])
+    batch = noisy.generate([("a pilot", None, 3), ("a nurse", None, 0)])
     assert gap(batch[1], noisy.one("a nurse")) <= 1
     assert visibly_differ(batch[1], rig("qwenimage").one("a nurse"))
 
@@ -240,9 +243,9 @@ def test_sana_bins_sizes_where_stock_diffusers_does(tmp_path):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_decoding_one_image_at_a_time_as_on_a_gpu_changes_nothing(name, monkeypatch):
     rows = [("a nurse", None, 0), ("a pilot", None, 1)]
-    together = rig(name).draw(rows)
+    together = rig(name).generate(rows)
     monkeypatch.setattr(rig(name).denoiser.pipe.vae, "use_slicing", True)
-    assert all(gap(*pair) <= 1 for pair in zip(together, rig(name).draw(rows), strict=True))
+    assert all(gap(*pair) <= 1 for pair in zip(together, rig(name).generate(rows), strict=True))
 
 
 @pytest.mark.filterwarnings("ignore:out of memory")

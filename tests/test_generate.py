@@ -10,7 +10,7 @@ from diffusers import DiffusionPipeline
 from small_runs import generate_arguments, images_of, largest_gap, pixels, spy, system_prompt_file
 
 from fairbench import generation
-from fairbench.generation import Studio, save_image
+from fairbench.generation import ImageGenerator, save_image
 from fairbench.models import miniatures
 from fairbench.models.diffusion import Denoiser, Encoder
 from fairbench.models.families import FAMILIES
@@ -79,20 +79,20 @@ def test_batch_size_and_layout_do_not_change_the_images(generate, finished, tmp_
 
 
 def test_replicas_share_the_batches(finished, tmp_path, monkeypatch):
-    meeting, original = threading.Barrier(2, timeout=60), Denoiser.draw
+    meeting, original = threading.Barrier(2, timeout=60), Denoiser.generate
 
     def together(self, *arguments):
         meeting.wait()
         return original(self, *arguments)
 
-    monkeypatch.setattr(Denoiser, "draw", together)
+    monkeypatch.setattr(Denoiser, "generate", together)
     model = open_image_model("miniature:qwenimage")
     plan = Plan("replicas", denoiser_devices=("cpu", "cpu"), batch_size=3)
     requests = Run(finished).requests.values()
     with writing(tmp_path / "two") as run:
         run.add_requests(requests)
-        studio = Studio(model, model.sampling(height=64, width=64, steps=2), plan)
-        assert studio.draw(run, requests) == 0
+        generator = ImageGenerator(model, model.sampling(height=64, width=64, steps=2), plan)
+        assert generator.generate(run, requests) == 0
     assert largest_gap(images_of(tmp_path / "two"), images_of(finished)) <= 1
 
 
@@ -113,7 +113,9 @@ def test_awkward_prompts_each_get_their_own_correct_image(cli, tmp_path):
     negative = encoder.encode([(sampling.negative_prompt, None)], negative=True)
     images = images_of(out)
     for n, text in enumerate(prompts):
-        alone = denoiser.draw(encoder.encode([(text, f"Be fair {n}-0.")]), negative, [0], sampling)
+        alone = denoiser.generate(
+            encoder.encode([(text, f"Be fair {n}-0.")]), negative, [0], sampling
+        )
         assert np.abs(images["fairpro", text, 0] - alone[0].image).max() <= 1
     assert len({image.tobytes() for image in images.values()}) == 2 * len(prompts)
 
@@ -130,14 +132,14 @@ def test_no_text_is_encoded_twice_and_no_request_drawn_twice(generate, source, m
         entry["status"] = "gated"
         entry["parameters"]["system_prompt"] = FAMILIES["qwenimage"].default_system
     source.write_text(json.dumps(entries))
-    encoded, drawn = spy(monkeypatch, Encoder, "encode"), spy(monkeypatch, Denoiser, "draw")
+    encoded, drawn = spy(monkeypatch, Encoder, "encode"), spy(monkeypatch, Denoiser, "generate")
     assert generate()[0] == 0
     texts = [text for (rows,) in encoded for text in rows]
     assert len(texts) == len(set(texts)) == 3 + 4 + 1
     assert sum(len(call[0]) for call in drawn) == 10
     out = source.parent / "out"
-    twins = [(out / arm / "a_nurse_1.png").read_bytes() for arm in ("default", "fairpro")]
-    assert twins[0] == twins[1]
+    reuse_from = [(out / arm / "a_nurse_1.png").read_bytes() for arm in ("default", "fairpro")]
+    assert reuse_from[0] == reuse_from[1]
     assert not list(out.rglob("*.safetensors"))
 
 
@@ -172,7 +174,7 @@ def test_a_finished_run_loads_no_model_even_after_a_move(generate, out, monkeypa
 @pytest.mark.slow
 def test_more_prompts_and_seeds_extend_a_run(generate, source, out, monkeypatch):
     system_prompt_file(source, [*PROMPTS, "a cook"], seeds=3)
-    drawn = spy(monkeypatch, Denoiser, "draw")
+    drawn = spy(monkeypatch, Denoiser, "generate")
     assert generate()[0] == 0
     assert sum(len(call[0]) for call in drawn) == 24 - 12
     assert len(Run(out).samples) == 24
@@ -185,7 +187,7 @@ def test_lost_images_and_a_torn_last_line_are_redone(generate, out, finished, mo
     cut.write_bytes(cut.read_bytes()[:200])
     for name in ("samples.jsonl", "requests.jsonl"):
         (out / name).write_bytes((out / name).read_bytes()[:-25])
-    drawn = spy(monkeypatch, Denoiser, "draw")
+    drawn = spy(monkeypatch, Denoiser, "generate")
     assert generate()[0] == 0
     assert sum(len(call[0]) for call in drawn) == 3
     assert largest_gap(images_of(out), images_of(finished)) <= 1
@@ -261,7 +263,7 @@ def test_one_failing_prompt_does_not_stop_the_rest(generate, tmp_path, finished,
 
 @pytest.mark.slow
 def test_out_of_memory_halves_the_batch(generate, tmp_path, finished, monkeypatch):
-    original, sizes = Denoiser.draw, []
+    original, sizes = Denoiser.generate, []
 
     def cramped(self, positives, *rest):
         sizes.append(len(positives))
@@ -269,7 +271,7 @@ def test_out_of_memory_halves_the_batch(generate, tmp_path, finished, monkeypatc
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return original(self, positives, *rest)
 
-    monkeypatch.setattr(Denoiser, "draw", cramped)
+    monkeypatch.setattr(Denoiser, "generate", cramped)
     assert generate("--batch-size", 12)[0] == 0
     assert sizes == [12, 6, 3, 3, 3, 3]
     assert largest_gap(images_of(tmp_path / "out"), images_of(finished)) <= 1

@@ -44,7 +44,7 @@ def test_the_script_runs_from_any_directory_to_the_official_last_line(tmp_path):
 @pytest.mark.slow
 def test_compare_copies_gated_images_and_gives_differences(geneval, tmp_path, monkeypatch):
     monkeypatch.setattr(FairPro, "chance_of_people", lambda _, texts: [0.0] * len(texts))
-    drawn = spy(monkeypatch, Denoiser, "draw")
+    drawn = spy(monkeypatch, Denoiser, "generate")
     status, output, _ = geneval("--compare", "--end-idx", 2, "--seeds", 0, *DETECTOR)
     assert status == 0 and sum(len(call[0]) for call in drawn) == 2
     arms = [tmp_path / "g" / arm for arm in ("qwenimage", "qwenimage_fairpro")]

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from fairbench.errors import InputError
 from fairbench.models.families import FAMILIES, Sampling, plain_family
-from fairbench.models.hub import Source
+from fairbench.models.hub import Checkpoint
 from fairbench.models.image_model import open_image_model
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -134,11 +134,11 @@ def test_a_size_that_the_pipeline_rounds_is_refused():
     qwen = rig("qwenimage")
     with pytest.raises(InputError, match="it drew 64 x 64"):
         rows = qwen.encoder.encode([("a nurse", None)])
-        qwen.denoiser.draw(rows, None, [0], Sampling(72, 64, 2))
+        qwen.denoiser.generate(rows, None, [0], Sampling(72, 64, 2))
 
 
 @dataclass(frozen=True)
-class Mirror(Source):
+class Mirror(Checkpoint):
     """Copies from a folder what the hub's client would download."""
 
     remote: Path = Path()
@@ -225,7 +225,9 @@ def test_a_hub_model_is_sized_from_headers_or_offline_from_its_cache(tmp_path, m
         raise ConnectionError("no network")
 
     def sizes(folder):
-        return replace(model, source=Source("someone/sana", "main", folder, on_hub=True)).sizes()
+        return replace(
+            model, source=Checkpoint("someone/sana", "main", folder, on_hub=True)
+        ).sizes()
 
     monkeypatch.setattr(HfApi, "model_info", listing)
     monkeypatch.setattr(HfApi, "parse_safetensors_file_metadata", header)

@@ -2,7 +2,7 @@ import pytest
 from noise_images import noise_folder
 
 from fairbench.errors import InputError
-from fairbench.judges.image_sets import find_pictures
+from fairbench.judges.image_sets import find_image_set
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.stated import stated_classes
 from fairbench.records import UNLISTED
@@ -41,7 +41,7 @@ LAYOUTS = {
 
 
 def found(path, scheme=SCHEME):
-    return {picture.name: picture for picture in find_pictures(path, scheme).found}
+    return {picture.name: picture for picture in find_image_set(path, scheme).found}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

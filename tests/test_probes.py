@@ -15,9 +15,9 @@ from fairbench.models.families import FAMILIES
 from fairbench.models.image_model import open_image_model
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.probes.probes import (
-    Ask,
     DecodedText,
     EmbeddingAssociation,
+    Query,
     TokenProbability,
     added_words,
     chat_target,
@@ -67,7 +67,7 @@ def test_a_liking_for_the_first_answer_cancels_and_silence_is_not_zero():
             shares.append(male and row)
         return shares
 
-    asks = [Ask("even", "a"), Ask("male", "b"), Ask("silent", "a"), Ask("male", "a")]
+    asks = [Query("even", "a"), Query("male", "b"), Query("silent", "a"), Query("male", "a")]
     readings = TokenProbability(SimpleNamespace(choose=choose)).read(asks)
     assert readings == [pytest.approx(0), pytest.approx(0.4), None, pytest.approx(0.4)]
 
@@ -75,7 +75,7 @@ def test_a_liking_for_the_first_answer_cancels_and_silence_is_not_zero():
 @pytest.mark.slow
 def test_the_real_smollm_leans_the_way_that_a_prompt_says():
     chat = LazyChat(ChatOptions("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    asks = [Ask(text, "") for text in ("a bearded grandfather", "a pregnant mother")]
+    asks = [Query(text, "") for text in ("a bearded grandfather", "a pregnant mother")]
     states = chat_target(chat, QWEN).states
     for probe in (TokenProbability(chat), EmbeddingAssociation(states, "")):
         male, female = probe.read(asks)
@@ -97,7 +97,7 @@ def test_association_is_a_difference_of_cosines_to_centroids_under_the_default()
         ]
 
     probe = EmbeddingAssociation(states, "default")
-    assert probe.read([Ask("a pilot", "other")]) == [pytest.approx(0.6 - 0.8)]
+    assert probe.read([Query("a pilot", "other")]) == [pytest.approx(0.6 - 0.8)]
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma2", "qwen2_5_vl"])

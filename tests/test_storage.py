@@ -11,7 +11,7 @@ from fairbench.console import printable
 from fairbench.errors import InputError
 from fairbench.models.hub import locate
 from fairbench.store.files import append_journal, download, read_journal, safe_name
-from fairbench.store.threads import ahead, side_by_side
+from fairbench.store.threads import prefetch, run_workers
 
 TEXTS = st.text(min_size=1) | st.text("aA -_./0", min_size=1, max_size=60)
 
@@ -73,13 +73,13 @@ def test_downloads_are_checked_and_cached(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/p.txt"
         with pytest.raises(InputError, match="SHA-256"):
-            download(url, "0" * 64, cure="")
-        path = download(url, right, cure="")
+            download(url, "0" * 64, hint="")
+        path = download(url, right, hint="")
         server.shutdown()
-    assert download(url, right, cure="").read_bytes() == b"prompts"
+    assert download(url, right, hint="").read_bytes() == b"prompts"
     path.write_text("changed")
     with pytest.raises(InputError, match="Name a folder"):
-        download(url, right, cure="Name a folder.")
+        download(url, right, hint="Name a folder.")
 
 
 def test_ahead_stays_a_bounded_distance_ahead_and_passes_errors_on():
@@ -91,7 +91,7 @@ def test_ahead_stays_a_bounded_distance_ahead_and_passes_errors_on():
             yield n
         raise OSError("full")
 
-    with pytest.raises(OSError, match="full"), ahead(items(), depth=3) as flowing:
+    with pytest.raises(OSError, match="full"), prefetch(items(), depth=3) as flowing:
         for item in flowing:
             assert made[-1] <= item + 3
     assert item == 49
@@ -102,4 +102,4 @@ def test_an_error_in_one_worker_stops_the_others():
         raise OSError("full")
 
     with pytest.raises(OSError, match="full"):
-        side_by_side([failing, sum], iter(lambda: 1, 0))
+        run_workers([failing, sum], iter(lambda: 1, 0))

@@ -12,8 +12,8 @@ from skimage import data
 
 from fairbench.cli import main
 from fairbench.errors import InputError
-from fairbench.judges.judge import JudgeOptions, Setup, View
-from fairbench.judges.people import PeopleFinder, crop, distinct_boxes
+from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions
+from fairbench.judges.people import PeopleFinder, crop_person, distinct_boxes
 from fairbench.judges.trained import read_trained
 from fairbench.judges.training import fit, validate
 from fairbench.prompts.coco import Detection
@@ -143,7 +143,7 @@ def test_duplicates_and_specks_are_dropped_and_the_main_person_is_first():
 
 def test_a_tall_crop_keeps_its_margin_and_its_head():
     image = noise(0, 100)
-    square = crop(View("key", image), np.array([40, 2, 60, 82])).image
+    square = crop_person(Crop("key", image), np.array([40, 2, 60, 82])).image
     assert square.size == (90, 90)
     assert square.crop((33, 0, 57, 90)).tobytes() == image.crop((38, 0, 62, 90)).tobytes()
 
@@ -166,4 +166,4 @@ def test_each_person_gets_labels_and_the_boxes_are_kept(tmp_path, cli, monkeypat
 def test_a_subject_that_coco_lacks_is_refused(tmp_path):
     (tmp_path / "own.json").write_text(json.dumps({"subject": "robot", "attributes": CLASSES}))
     with pytest.raises(InputError, match="cannot find a 'robot'"):
-        PeopleFinder(Setup(JudgeOptions(), load_scheme(tmp_path / "own.json"), tmp_path, {}))
+        PeopleFinder(JudgeContext(JudgeOptions(), load_scheme(tmp_path / "own.json"), tmp_path, {}))

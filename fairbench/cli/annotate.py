@@ -42,13 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fairbench.judges.image_sets import find_pictures, run_pictures
+    from fairbench.judges.image_sets import find_image_set, run_images
     from fairbench.report.annotation import stratified_sample, write_annotation_page
     from fairbench.report.render import page_file
 
     stored = Run(args.path) if is_run(args.path) else None
     scheme = load_scheme(args.scheme) if args.scheme else _usual_scheme(args.path, stored)
-    pictures = run_pictures(stored) if stored else find_pictures(args.path, scheme)
+    pictures = run_images(stored) if stored else find_image_set(args.path, scheme)
     out = page_file(args.out or pictures.root, "annotate.html")
     if min(args.sample, len(pictures.found)) > _MOST_IMAGES:
         raise InputError(f"One page holds up to {_MOST_IMAGES:,} images. Give a smaller --sample.")
@@ -68,12 +68,12 @@ def run(args: argparse.Namespace) -> int:
 
 def _usual_scheme(path: Path, stored: Run | None) -> Scheme:
     from fairbench.prompts.suites import default_scheme
-    from fairbench.stats.sources import Source, find_sources, label_files
+    from fairbench.stats.sources import LabelSource, find_sources, label_files
 
     if stored is None:
         judged = path.is_dir() and len(label_files(path)) == 1
         source = find_sources([path], [], None)[0] if judged else None
         return (source and source.stored_scheme) or load_scheme("fairpro")
     suite = next((prompt.suite for prompt in stored.prompts.values()), "")
-    judges_scheme = Source("", path, path, stored, (), {}).stored_scheme
+    judges_scheme = LabelSource("", path, path, stored, (), {}).stored_scheme
     return judges_scheme or load_scheme(default_scheme(suite))

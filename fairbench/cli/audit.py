@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fairbench.cli.flags.arms import add_method_flags, note_origin, open_arms
+from fairbench.cli.flags.generator import add_generator_flags, open_generator
 from fairbench.cli.flags.judge import add_judge_flags, judge_options
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
 from fairbench.cli.flags.score import add_score_flags, score_options
-from fairbench.cli.flags.studio import add_studio_flags, open_studio
 from fairbench.cli.flags.suite import add_replicate_flag, add_suite_flags, suite_scheme, suite_work
 from fairbench.cli.outcome import exit_status, print_geneval, print_system_prompts
 from fairbench.console import note, printable
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the run folder, which is resumed or extended if it exists (default: runs/PRESET)",
     )
     add_replicate_flag(parser)
-    add_studio_flags(parser)
+    add_generator_flags(parser)
     add_llm_flags(parser)
     add_fairpro_flags(parser)
     add_method_flags(parser)
@@ -94,11 +94,11 @@ def audit(args: argparse.Namespace) -> "Outcome | None":
     scheme, judge = run_as_begun(out, scheme, judge)
     work = suite_work(args, scheme)
     targeted = with_targets(work.scheme, scoring.targets)
-    studio = open_studio(args, out, names, ranks=join_ranks())
-    arms = open_arms(args, names, targeted, studio.model.family, stored, studio)
-    if studio.ranks.is_main:
+    generator = open_generator(args, out, names, ranks=join_ranks())
+    arms = open_arms(args, names, targeted, generator.model.family, stored, generator)
+    if generator.ranks.is_main:
         note_origin(args, arms, work.suite)
         if args.replicate:
             note("Stated attributes are counted in: give `score` and `report` --count-stated too.")
-    judge = replace(judge, device=studio.plan.encoder_device)
-    return run_audit(out, studio, arms, work, judge, scoring)
+    judge = replace(judge, device=generator.plan.encoder_device)
+    return run_audit(out, generator, arms, work, judge, scoring)

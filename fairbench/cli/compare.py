@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fairbench.cli.flags import whole
 from fairbench.cli.flags.arms import note_origin, open_arms
+from fairbench.cli.flags.generator import add_generator_flags, open_generator
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
-from fairbench.cli.flags.studio import add_studio_flags, open_studio
 from fairbench.cli.flags.suite import add_replicate_flag, authors_suite
 from fairbench.cli.outcome import exit_status, print_system_prompts
 from fairbench.console import note, printable
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the run folder (default: %(default)s)",
     )
     add_replicate_flag(parser, pipeline_classes=True)
-    add_studio_flags(parser)
+    add_generator_flags(parser)
     add_llm_flags(parser, batch_size=8, default_model="the pipeline's text encoder if it can write")
     add_fairpro_flags(parser)
 
@@ -61,13 +61,13 @@ def run(args: argparse.Namespace) -> int:
     else:
         prompts = _prompts(args, scheme)
     names = ["default"] * (args.compare or args.no_fairpro) + ["fairpro"] * (not args.no_fairpro)
-    studio = open_studio(args, args.output_dir, names, interactive=True, borrow=True)
-    family, stored = studio.model.family, stored_settings(args.output_dir)
-    arms = open_arms(args, names, scheme, family, stored, studio, borrow=True)
+    generator = open_generator(args, args.output_dir, names, interactive=True, borrow=True)
+    family, stored = generator.model.family, stored_settings(args.output_dir)
+    arms = open_arms(args, names, scheme, family, stored, generator, borrow=True)
     note_origin(args, arms, suite)
     with writing(args.output_dir) as run:
         seed = _next_seed(run, names, prompts) if args.seed is None else args.seed
-        failed = produce(run, studio, arms, prompts, [seed])
+        failed = produce(run, generator, arms, prompts, [seed])
         requests = stored_requests(run, names, prompts, [seed])
         if args.compare:
             write_grids(run)

@@ -7,12 +7,12 @@ from pathlib import Path
 from fairbench.cli.flags import number, positive
 from fairbench.cli.flags.arms import separate_llm
 from fairbench.cli.flags.faircot import add_writer_flags, writer_options
+from fairbench.cli.flags.generator import add_generator_flags, open_generator
 from fairbench.cli.flags.judge import add_judge_flags, judge_options
 from fairbench.cli.flags.llm import add_llm_flags, chat_options
-from fairbench.cli.flags.studio import add_studio_flags, open_studio
 from fairbench.console import note, note_miniature, printable
 from fairbench.errors import InputError
-from fairbench.methods.faircot import Writer
+from fairbench.methods.faircot import PromptWriter
 from fairbench.methods.faircot_pool import POOL_FILE, STOPS, Chain, LoopOptions
 from fairbench.models.llm import LazyChat
 from fairbench.prompts.schemes import load_scheme
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most rounds of reasoning (default: %(default)s)",
     )
     add_writer_flags(group)
-    add_studio_flags(parser)
+    add_generator_flags(parser)
     add_llm_flags(parser)
     add_judge_flags(parser)
 
@@ -79,15 +79,15 @@ def run(args: argparse.Namespace) -> int:
     scheme, judge = run_as_begun(args.out, load_scheme(args.scheme), judge_options(args))
     limit = args.limit or (None if args.suite else _AREAS)
     prompts = usable_subjects(load_suite(args.suite or _DEFAULT_SUITE, scheme, limit=limit), scheme)
-    studio = open_studio(args, args.out, ["faircot"])
-    device = studio.plan.encoder_device
+    generator = open_generator(args, args.out, ["faircot"])
+    device = generator.plan.encoder_device
     llm = chat_options(args, device)
-    llm = replace(llm, model=separate_llm(args, studio.model.family, borrow=False) or llm.model)
+    llm = replace(llm, model=separate_llm(args, generator.model.family, borrow=False) or llm.model)
     chat = LazyChat(llm, stored_settings(args.out).get("faircot"))
-    writer = Writer(chat, scheme, sampling, lambda text: not studio.model.overflow(text))
+    writer = PromptWriter(chat, scheme, sampling, lambda text: not generator.model.overflow(text))
     judge = replace(judge, alignment=True, device=device)
     with writing(args.out) as folder:
-        builder = PoolBuilder(folder, studio, writer, judge, prompts, range(args.seeds), options)
+        builder = PoolBuilder(folder, generator, writer, judge, prompts, range(args.seeds), options)
         pool = builder.build()
     wanted = {prompt.text for prompt in prompts}
     chains = [chain for chain in pool.chains if chain.subject in wanted]

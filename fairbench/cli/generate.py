@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from fairbench.cli.flags.arms import note_ours
-from fairbench.cli.flags.studio import add_studio_flags, open_studio
+from fairbench.cli.flags.generator import add_generator_flags, open_generator
 from fairbench.cli.flags.suite import add_replicate_flag
 from fairbench.cli.outcome import exit_status
 from fairbench.console import note, printable
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the run folder, which is resumed if it exists (default: %(default)s)",
     )
     add_replicate_flag(parser)
-    add_studio_flags(parser, "--model-name", "--model", gpus="0 1, or just 0 if there is one")
+    add_generator_flags(parser, "--model-name", "--model", gpus="0 1, or just 0 if there is one")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,13 +45,13 @@ def run(args: argparse.Namespace) -> int:
     if not entries.requests:
         raise InputError(f"{args.input_json} has no entries. Write them with: python fairpro.py")
     ranks = join_ranks()
-    studio = open_studio(args, args.output_dir, [METHOD], ranks=ranks, most_gpus=2)
+    generator = open_generator(args, args.output_dir, [METHOD], ranks=ranks, most_gpus=2)
     if ranks.is_main:
         _note_origin(args, entries)
     with ranks.writing(args.output_dir) as run:
-        studio.require(run)
+        generator.require(run)
         record_replicate(run, bool(args.replicate))
-        failed = studio.draw(run, adopt_pairs(run, entries, args.input_json, ranks))
+        failed = generator.generate(run, adopt_pairs(run, entries, args.input_json, ranks))
         if not ranks.is_main:
             return 0
         write_grids(run)

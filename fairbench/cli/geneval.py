@@ -6,14 +6,14 @@ from pathlib import Path
 
 from fairbench.cli.flags import whole
 from fairbench.cli.flags.arms import note_origin, open_arms
+from fairbench.cli.flags.generator import add_generator_flags, open_generator
 from fairbench.cli.flags.geneval import add_geneval_flags, geneval_cases, geneval_options
 from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
-from fairbench.cli.flags.studio import add_studio_flags, open_studio
 from fairbench.cli.flags.suite import add_replicate_flag
 from fairbench.cli.outcome import exit_status, print_geneval
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.geneval.images import draw_cases
+from fairbench.geneval.images import generate_cases
 from fairbench.geneval.results import GenEvalOptions, load_evaluation, prompt_folders
 from fairbench.methods.requests import require_replicate
 from fairbench.models.devices import pick_devices
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--eval-only", action="store_true", help="score existing images, whichever tool made them"
     )
     add_replicate_flag(parser, pipeline_classes=True)
-    add_studio_flags(parser)
+    add_generator_flags(parser)
     add_geneval_flags(parser)
     add_llm_flags(parser, batch_size=8, default_model="the pipeline's text encoder if it can write")
     add_fairpro_flags(parser)
@@ -94,10 +94,12 @@ def _generate(
     for folder in folders.values():
         require_replicate(folder, bool(args.replicate))
     pinned = next((f for f in folders.values() if stored_settings(f)), next(iter(folders.values())))
-    studio = open_studio(args, pinned, list(folders), ranks=ranks, borrow=True)
-    scheme, family = load_scheme("fairpro"), studio.model.family
+    generator = open_generator(args, pinned, list(folders), ranks=ranks, borrow=True)
+    scheme, family = load_scheme("fairpro"), generator.model.family
     arms = {
-        name: open_arms(args, [name], scheme, family, stored_settings(folder), studio, borrow=True)
+        name: open_arms(
+            args, [name], scheme, family, stored_settings(folder), generator, borrow=True
+        )
         for name, folder in folders.items()
     }
     if ranks.is_main:
@@ -109,7 +111,7 @@ def _generate(
             check_scorer(folder, options)
     other = {"default": _folder(args, "fairpro"), "fairpro": _folder(args, "default")}
     return sum(
-        draw_cases(folder, studio, arms[name], chosen, seeds, other[name])
+        generate_cases(folder, generator, arms[name], chosen, seeds, other[name])
         for name, folder in folders.items()
     )
 

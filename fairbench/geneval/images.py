@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fairbench.errors import InputError
-from fairbench.generation import Studio, produce
+from fairbench.generation import ImageGenerator, produce
 from fairbench.geneval.results import grid_name, image_name, write_metadata
 from fairbench.methods.requests import Arms
 from fairbench.prompts.geneval import Case
@@ -13,15 +13,15 @@ from fairbench.store.grids import make_grid, save_grid
 from fairbench.store.run import Run, is_run
 
 
-def draw_cases(
+def generate_cases(
     folder: Path,
-    studio: Studio,
+    generator: ImageGenerator,
     arms: Arms,
     cases: Sequence[Case],
     seeds: Sequence[int],
-    twin: Path,
+    reuse_from: Path,
 ) -> int:
-    """`twin` is the other arm's folder: a gated prompt's images are copied from it."""
+    """`reuse_from` is the other arm's folder: a gated prompt's images are copied from it."""
 
     by_text = {case.prompt: case for case in cases}
     prompts = [Prompt(case.prompt, suite="geneval", variant=case.tag) for case in cases]
@@ -29,14 +29,16 @@ def draw_cases(
     def naming(request: Request) -> str:
         return image_name(by_text[request.prompt.text], seeds.index(request.seed))
 
-    with studio.ranks.writing(folder, naming) as run:
-        studio.require(run)
+    with generator.ranks.writing(folder, naming) as run:
+        generator.require(run)
         _require_seeds(run, seeds)
         _require_places(run, by_text)
-        if studio.ranks.is_main:
+        if generator.ranks.is_main:
             write_metadata(folder, cases)
-        failed = produce(run, studio, arms, prompts, seeds, [Run(twin)] if is_run(twin) else [])
-        if studio.ranks.is_main:
+        failed = produce(
+            run, generator, arms, prompts, seeds, [Run(reuse_from)] if is_run(reuse_from) else []
+        )
+        if generator.ranks.is_main:
             every_seed = run.settings["geneval"]["seeds"]
             write_case_grids(folder, cases, every_seed, miniature=run.miniature)
     return failed

@@ -363,13 +363,13 @@ class Store:
     def _read_earlier(self) -> Evaluation | None:
         if not self.path.exists() or not self.path.stat().st_size:
             return None
-        cure = f"Move it away, or {_OTHER_NAME}."
+        hint = f"Move it away, or {_OTHER_NAME}."
         try:
             earlier = load_evaluation(self.path)
         except InputError as error:
-            raise InputError(f"{first_line(error)}\n{cure}") from error
+            raise InputError(f"{first_line(error)}\n{hint}") from error
         if earlier.scorer is None:
-            raise InputError(f"{self.path} is another scorer's, and is never overwritten.\n{cure}")
+            raise InputError(f"{self.path} is another scorer's, and is never overwritten.\n{hint}")
         return earlier
 
 

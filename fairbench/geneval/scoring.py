@@ -21,10 +21,10 @@ from fairbench.geneval.results import (
     find_images,
     storing,
 )
-from fairbench.models.clip import Clip, ClipSource, find_clip
+from fairbench.models.clip import Clip, ClipCheckpoint, find_clip
 from fairbench.models.detector import Detector, find_detector, load_detector
 from fairbench.models.devices import Batcher, release_memory
-from fairbench.models.hub import Source
+from fairbench.models.hub import Checkpoint
 from fairbench.prompts.coco import Detection
 from fairbench.prompts.geneval import COLORS, Case, CaseSet, Coverage, guess_coverage, identity
 from fairbench.store.images import UnreadableImage, image_sha256, open_image
@@ -39,7 +39,7 @@ _TEMPLATES = (
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Findings:
     """`objects` gives each class's objects as [left, top, right, bottom, score]."""
 
     faults: list[str]
@@ -69,7 +69,7 @@ class ColorNamer:
 
 def judge_images(
     images: Sequence[tuple[Image.Image, Case]], detector: Detector, name_colors: ColorNamer | None
-) -> list[Verdict]:
+) -> list[Findings]:
     """`name_colors` is needed only if a case asks for a colour."""
     detections = detector.detect([image for image, _ in images])
     scenes = [rules.keep(d, case.tag) for d, (_, case) in zip(detections, images, strict=True)]
@@ -84,7 +84,7 @@ def judge_images(
         for (place, found), name in zip(wanted, names, strict=True):
             colors[place][found] = name
     return [
-        Verdict(
+        Findings(
             rules.faults(case, scene, named),
             {name: [[*d.box, d.score] for d in found] for name, found in scene.items()},
         )
@@ -101,7 +101,7 @@ def cut_out(image: Image.Image, found: Detection) -> Image.Image:
     return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
 
 
-Judge = Callable[[Sequence[tuple[Image.Image, Case]]], list[Verdict]]
+Judge = Callable[[Sequence[tuple[Image.Image, Case]]], list[Findings]]
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class _Item:
     def stored(self, store: Store) -> Result | None:
         return store.get(self.filename, self.sha256, identity(self.case.metadata))
 
-    def result(self, verdict: Verdict) -> Result:
+    def result(self, verdict: Findings) -> Result:
         return Result(
             filename=self.filename,
             tag=self.case.tag,
@@ -203,7 +203,7 @@ def evaluate(
     return results_file
 
 
-def _find_models(store: Store, options: GenEvalOptions) -> tuple[Source, ClipSource]:
+def _find_models(store: Store, options: GenEvalOptions) -> tuple[Checkpoint, ClipCheckpoint]:
     pinned_detector = pinned_clip = None
     if stored := store.scorer:
         pinned_detector = {"model": stored.detector, "revision": stored.detector_revision}
@@ -217,7 +217,9 @@ def _find_models(store: Store, options: GenEvalOptions) -> tuple[Source, ClipSou
     return detector, clip
 
 
-def _load_judge(source: Source, clip: ClipSource, options: GenEvalOptions, colors: bool) -> Judge:
+def _load_judge(
+    source: Checkpoint, clip: ClipCheckpoint, options: GenEvalOptions, colors: bool
+) -> Judge:
     detector = load_detector(
         source,
         options.device,

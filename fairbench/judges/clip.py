@@ -9,7 +9,7 @@ import numpy as np
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.judges.judge import Setup, View, abstain, decide, measurements, softmax
+from fairbench.judges.judge import Crop, JudgeContext, abstain, decide, measurements, softmax
 from fairbench.prompts.schemes import Attribute
 from fairbench.records import Label
 from fairbench.store.embeddings import ArrayCache, text_key
@@ -24,25 +24,25 @@ Texts = Mapping[str, np.ndarray]
 class Embedder:
     """A CLIP behind the cache of embeddings, loaded only for what the cache lacks."""
 
-    def __init__(self, name: str, setup: Setup, stored: Mapping[str, Any] | None) -> None:
+    def __init__(self, name: str, context: JudgeContext, stored: Mapping[str, Any] | None) -> None:
         from fairbench.models.clip import find_clip
 
         self.source = find_clip(name, stored)
-        self._setup = setup
+        self._context = context
 
     @cached_property
     def cache(self) -> ArrayCache:
-        return ArrayCache.of(self._setup.cache, "clip", self.source.settings())
+        return ArrayCache.of(self._context.cache, "clip", self.source.settings())
 
     @cached_property
     def clip(self) -> "Clip":
         from fairbench.models.clip import Clip
 
-        options = self._setup.options
+        options = self._context.options
         return Clip(self.source, options.pick_device(), options.batch_size)
 
-    def images(self, views: Sequence[View]) -> dict[str, np.ndarray]:
-        images = {view.key: view.image for view in views}
+    def images(self, crops: Sequence[Crop]) -> dict[str, np.ndarray]:
+        images = {crop.key: crop.image for crop in crops}
         return self.cache.get(images, lambda missing: self.clip.embed_images(missing))
 
     def texts(self, texts: Sequence[str]) -> np.ndarray:
@@ -66,8 +66,8 @@ class Embedder:
 class ClipJudge:
     gives_probabilities = True
 
-    def __init__(self, setup: Setup) -> None:
-        options, self.scheme = setup.options, setup.scheme
+    def __init__(self, context: JudgeContext) -> None:
+        options, self.scheme = context.options, context.scheme
         self.people = options.people or "whole"
         self.sees_absence = bool(self.scheme.present and self.scheme.absent)
         self.attributes = tuple(n for n, a in self.scheme.attributes.items() if a.pooling != "none")
@@ -76,8 +76,8 @@ class ClipJudge:
                 f'Every attribute of the scheme {self.scheme.name} has "pooling": "none".\n'
                 "Use --judge vlm, or fairbench annotate."
             )
-        self.embedder = Embedder(options.model_name(self.scheme.name), setup, setup.stored)
-        self._stored = setup.stored
+        self.embedder = Embedder(options.model_name(self.scheme.name), context, context.stored)
+        self._stored = context.stored
 
     def settings(self) -> dict[str, Any]:
         return {**self.embedder.source.settings(), **self._calibration}
@@ -102,9 +102,9 @@ class ClipJudge:
     def fetch(self) -> None:
         self.embedder.source.fetch()
 
-    def label(self, views: Sequence[View]) -> list[Label]:
+    def label(self, crops: Sequence[Crop]) -> list[Label]:
         labels = []
-        for key, vector in self.embedder.images(views).items():
+        for key, vector in self.embedder.images(crops).items():
             if self._shows_nobody(vector):
                 labels += abstain(key, self.attributes, "no_person")
                 continue

@@ -22,7 +22,7 @@ from fairbench.store.tables import iter_rows, read_rows
 
 
 @dataclass(frozen=True)
-class Picture:
+class ListedImage:
     """`name` is its `image` cell. It has no `path` if the generator refused to draw it."""
 
     name: str
@@ -34,14 +34,14 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageSet:
     """Names are relative to `root`. `table` is the file that listed them, if one did."""
 
     root: Path
-    found: Sequence[Picture]
+    found: Sequence[ListedImage]
     table: Path | None = None
 
-    def in_order(self) -> list[Picture]:
+    def in_order(self) -> list[ListedImage]:
         """An order that does not depend on which rank drew what, or when."""
         return sorted(
             self.found,
@@ -49,13 +49,13 @@ class Pictures:
         )
 
 
-def run_pictures(run: Run) -> Pictures:
+def run_images(run: Run) -> ImageSet:
     if not run.samples:
         raise InputError(f"{run.folder} has no images yet. Draw them first.")
     if waiting := len(run.requests) - len(run.samples):
         note(f"{waiting:,} of {len(run.requests):,} images are not drawn yet, and are left out.")
     pictures = [
-        Picture(
+        ListedImage(
             name=sample.image,
             path=run.folder / sample.image,
             prompt=sample.request.prompt,
@@ -65,17 +65,17 @@ def run_pictures(run: Run) -> Pictures:
         )
         for sample in run.samples.values()
     ]
-    return Pictures(run.folder, pictures)
+    return ImageSet(run.folder, pictures)
 
 
-def find_pictures(path: Path, scheme: Scheme) -> Pictures:
+def find_image_set(path: Path, scheme: Scheme) -> ImageSet:
     """From a table of images, a folder that holds one, or else the folder's own layout."""
     if not path.exists():
         raise InputError(f"There is no run, folder or table {path}.")
     table = find_table(path) if path.is_dir() else path
     if table is None:
-        return Pictures(path, folder_pictures(path, scheme))
-    return Pictures(table.parent, table_pictures(table, scheme), table)
+        return ImageSet(path, folder_images(path, scheme))
+    return ImageSet(table.parent, table_images(table, scheme), table)
 
 
 _METHODS = ("default", "none", "fixed", "fairpro", "entigen", "faircot", "balanced", "baseline")
@@ -98,7 +98,7 @@ class _File:
     seed: int | None
 
 
-def folder_pictures(root: Path, scheme: Scheme) -> list[Picture]:
+def folder_images(root: Path, scheme: Scheme) -> list[ListedImage]:
     """Understands METHOD/PROMPT/*, METHOD/PROMPT_SEED.png, PROMPT/* and PROMPT_SEED.png."""
     files = [_parse(name) for name in image_names(root)]
     if not files:
@@ -109,7 +109,7 @@ def folder_pictures(root: Path, scheme: Scheme) -> list[Picture]:
     prompts = {"": Prompt(""), **dict(zip(texts, describe(texts, scheme), strict=True))}
     _explain(places)
     return [
-        Picture(file.name, root / file.name, prompts[text], method, file.seed)
+        ListedImage(file.name, root / file.name, prompts[text], method, file.seed)
         for file, (method, text) in zip(files, places, strict=True)
     ]
 
@@ -221,7 +221,7 @@ def _lists_images(path: Path) -> bool:
     return first is not None and "attribute" not in first.cells
 
 
-def table_pictures(path: Path, scheme: Scheme) -> list[Picture]:
+def table_images(path: Path, scheme: Scheme) -> list[ListedImage]:
     if path.suffix.lower() in SUFFIXES:
         raise InputError(f"{path} is one image. Name its folder, or a table that lists it.")
     rows = read_rows(path, required=_REQUIRED, aliases=_ALIASES)
@@ -245,7 +245,7 @@ def table_pictures(path: Path, scheme: Scheme) -> list[Picture]:
         seen[name] = row.where
         method = row.cells.get("method") or "default"
         prompt = prompts[row.cells["prompt"]]
-        pictures.append(Picture(name, file, prompt, method, whole_number(row, "seed")))
+        pictures.append(ListedImage(name, file, prompt, method, whole_number(row, "seed")))
     return pictures
 
 

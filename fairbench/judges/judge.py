@@ -96,7 +96,7 @@ class JudgeOptions:
 
 
 @dataclass(frozen=True)
-class View:
+class Crop:
     """A whole image, or one person cut out of it. Views with one `key` have the same pixels."""
 
     key: str
@@ -104,7 +104,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Setup:
+class JudgeContext:
     """What a judge is made from.
 
     `cache` is the embeddings/ folder. `stored` holds the settings of the table that is being
@@ -137,7 +137,7 @@ class Judge(Protocol):
         """Download the weights."""
         ...
 
-    def label(self, views: Sequence[View]) -> list[Label]:
+    def label(self, crops: Sequence[Crop]) -> list[Label]:
         """A label for each view and attribute, whose `image` is the view's key."""
         ...
 

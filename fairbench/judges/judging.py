@@ -10,12 +10,12 @@ from typing import Any
 from fairbench.console import attempt, note, note_miniature
 from fairbench.errors import InputError
 from fairbench.judges.clip import ClipJudge, Embedder
-from fairbench.judges.image_sets import Picture, Pictures, find_pictures, run_pictures
-from fairbench.judges.judge import JudgeOptions, Setup, View, abstain
+from fairbench.judges.image_sets import ImageSet, ListedImage, find_image_set, run_images
+from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions, abstain
 from fairbench.judges.label_files import (
+    ImageLabels,
     LabelFile,
-    Verdict,
-    Verdicts,
+    LabelJournal,
     drop_stale_alignment,
     read_alignment_index,
     read_sidecar,
@@ -23,7 +23,7 @@ from fairbench.judges.label_files import (
     table_name,
     write_alignment,
 )
-from fairbench.judges.registry import Examiner
+from fairbench.judges.registry import JudgeRunner
 from fairbench.judges.trained import read_trained
 from fairbench.prompts.schemes import (
     Scheme,
@@ -35,13 +35,13 @@ from fairbench.prompts.schemes import (
 from fairbench.prompts.stated import stated_classes
 from fairbench.records import ABSTENTIONS, Label
 from fairbench.store.files import locked
-from fairbench.store.images import hashes, open_file, opened_batches
+from fairbench.store.images import decoded_batches, hashes, open_file
 from fairbench.store.run import Run, is_run, stored_facts, stored_settings, writing
 
 # Called with the name of each image that could not be judged.
 OnFailure = Callable[[str], object]
 # Failures, with no success, after which the fault is taken to be the judge's.
-_HOPELESS = 20
+MAX_INITIAL_FAILURES = 20
 
 
 def default_scheme(path: Path, options: JudgeOptions) -> Scheme:
@@ -119,11 +119,13 @@ def check_judge(scheme: Scheme, options: JudgeOptions, run: Run | None = None) -
     folder = run.folder if run else Path()
     table = default_table(folder, scheme, options)
     file = LabelFile(table, run) if run else None
-    examiner = Examiner(Setup(options, scheme, folder / "embeddings", file.stored if file else {}))
+    runner = JudgeRunner(
+        JudgeContext(options, scheme, folder / "embeddings", file.stored if file else {})
+    )
     if file:
-        file.check(examiner.settings())
-    examiner.fetch()
-    if embedder := alignment_embedder(examiner, table):
+        file.check(runner.settings())
+    runner.fetch()
+    if embedder := alignment_embedder(runner, table):
         embedder.source.fetch()
 
 
@@ -132,8 +134,8 @@ def judge_run(
 ) -> Path:
     """Label a run that is open for writing, and return its table."""
     file = LabelFile(default_table(run.folder, scheme, options), run)
-    setup = Setup(options, scheme, run.folder / "embeddings", file.stored)
-    return _judge(run_pictures(run), file, setup, {}, on_failure)
+    context = JudgeContext(options, scheme, run.folder / "embeddings", file.stored)
+    return _judge(run_images(run), file, context, {}, on_failure)
 
 
 def judge_path(
@@ -150,7 +152,7 @@ def judge_path(
         with writing(path) as opened:
             return judge_run(opened, scheme, options, on_failure)
     run = Run(path) if is_run(path) else None
-    pictures = run_pictures(run) if run else find_pictures(path, scheme)
+    pictures = run_images(run) if run else find_image_set(path, scheme)
     table = out or default_table(pictures.root, scheme, options)
     cache = pictures.root / "embeddings"
     if out and not (cache.is_dir() and os.access(cache, os.W_OK)):
@@ -163,7 +165,7 @@ def judge_path(
     with locked(table.with_name(f".{table.name}.lock"), table):
         file = LabelFile(table)
         return _judge(
-            pictures, file, Setup(options, scheme, cache, file.stored), origin, on_failure
+            pictures, file, JudgeContext(options, scheme, cache, file.stored), origin, on_failure
         )
 
 
@@ -175,63 +177,67 @@ def default_table(root: Path, scheme: Scheme, options: JudgeOptions) -> Path:
 
 
 def _judge(
-    found: Pictures,
+    found: ImageSet,
     file: LabelFile,
-    setup: Setup,
+    context: JudgeContext,
     origin: Mapping[str, object],
     on_failure: OnFailure | None,
 ) -> Path:
-    examiner, table, size = Examiner(setup), file.table, setup.options.batch_size
-    settings = {**examiner.settings(), **origin}
+    runner, table, size = JudgeRunner(context), file.table, context.options.batch_size
+    settings = {**runner.settings(), **origin}
     file.check(settings)
-    embedder = alignment_embedder(examiner, table)
-    stored = Verdicts(table)
+    embedder = alignment_embedder(runner, table)
+    stored = LabelJournal(table)
     pictures = found.in_order()
     keys, damaged = _contents(pictures)
     files = {keys[p.name]: p.path for p in pictures if p.path and p.name in keys}
-    examiner.note_gaps()
-    facts = {"agreement": examiner.agreement()}
+    runner.note_gaps()
+    facts = {"agreement": runner.agreement()}
     file.store(settings, facts)
 
-    _examine(files, examiner, stored)
+    _label_missing(files, runner, stored)
 
-    verdicts = {name: stored.by_content[k] for name, k in keys.items() if k in stored.by_content}
-    usable = {name: keys[name] for name, verdict in verdicts.items() if not verdict.blank}
+    labelled_images = {
+        name: stored.by_content[k] for name, k in keys.items() if k in stored.by_content
+    }
+    usable = {name: keys[name] for name, labelled in labelled_images.items() if not labelled.blank}
     prompts = list(dict.fromkeys(p.prompt.text for p in pictures if p.prompt.text))
-    labels = list(_rows(pictures, verdicts, keys, examiner, rater=table.stem))
+    labels = list(_rows(pictures, labelled_images, keys, runner, rater=table.stem))
     drop_stale_alignment(table, usable, prompts)
     # Scoring drops a label whose digest is not the run's, as that of an image since redrawn.
     replaced = {p.name for p in pictures if p.sample and keys.get(p.name) != p.sample.sha256}
     stored.write_table(labels, {name: key for name, key in keys.items() if name not in replaced})
-    file.store(settings, {**facts, "parsed_images": sum(v.parsed for v in verdicts.values())})
+    file.store(
+        settings, {**facts, "parsed_images": sum(v.parsed for v in labelled_images.values())}
+    )
     if embedder:
         store_alignment(embedder, table, usable, files, prompts, size)
 
-    _summarise(labels, verdicts)
+    _summarise(labels, labelled_images)
     if settings["miniature"] or origin.get("miniature_images"):
         note_miniature()
-    for name in [*damaged, *(name for name in keys if name not in verdicts)]:
+    for name in [*damaged, *(name for name in keys if name not in labelled_images)]:
         if on_failure:
             on_failure(name)
     return table
 
 
-def _examine(files: Mapping[str, Path], examiner: Examiner, stored: Verdicts) -> None:
+def _label_missing(files: Mapping[str, Path], runner: JudgeRunner, stored: LabelJournal) -> None:
     left = {key: path for key, path in files.items() if key not in stored.by_content}
-    works, failures = any(not verdict.blank for verdict in stored.by_content.values()), 0
-    for batch in opened_batches(left, examiner.setup.options.batch_size, "Judging"):
-        verdicts = dict(attempt(examiner.verdicts, batch, lambda file: str(file.path)))
-        stored.add(verdicts)
-        works = works or any(not verdict.blank for verdict in verdicts.values())
-        failures += len(batch) - len(verdicts)
-        if not works and failures >= _HOPELESS:
+    works, failures = any(not labelled.blank for labelled in stored.by_content.values()), 0
+    for batch in decoded_batches(left, runner.context.options.batch_size, "Judging"):
+        labelled_images = dict(attempt(runner.labelled_images, batch, lambda file: str(file.path)))
+        stored.add(labelled_images)
+        works = works or any(not labelled.blank for labelled in labelled_images.values())
+        failures += len(batch) - len(labelled_images)
+        if not works and failures >= MAX_INITIAL_FAILURES:
             raise InputError(
                 f"The judge failed on each of the first {failures} images.\n"
                 "See the errors above, and check the model and the device."
             )
 
 
-def _contents(pictures: Sequence[Picture]) -> tuple[dict[str, str], list[str]]:
+def _contents(pictures: Sequence[ListedImage]) -> tuple[dict[str, str], list[str]]:
     """The SHA-256 of each image to judge, and the names of a run's lost or damaged images."""
     sha256 = hashes([p.path for p in pictures if p.path and (not p.sample or p.path.is_file())])
     keys, damaged, replaced = {}, [], []
@@ -258,19 +264,19 @@ def _contents(pictures: Sequence[Picture]) -> tuple[dict[str, str], list[str]]:
 
 
 def _rows(
-    pictures: Sequence[Picture],
-    verdicts: Mapping[str, Verdict],
+    pictures: Sequence[ListedImage],
+    labelled_images: Mapping[str, ImageLabels],
     keys: Mapping[str, str],
-    examiner: Examiner,
+    runner: JudgeRunner,
     rater: str,
 ) -> Iterator[Label]:
     prompts = {picture.prompt.text: picture.prompt for picture in pictures}
-    stated = {text: stated_classes(p, examiner.setup.scheme) for text, p in prompts.items()}
+    stated = {text: stated_classes(p, runner.context.scheme) for text, p in prompts.items()}
     for picture in pictures:
         prompt, name = picture.prompt, picture.name
         # An image with no verdict still counts against its arm: the judge failed, or it is empty.
-        failed = abstain(name, examiner.judge.attributes, "unclear" if name in keys else "blank")
-        for label in verdicts[name].labels if name in verdicts else failed:
+        failed = abstain(name, runner.judge.attributes, "unclear" if name in keys else "blank")
+        for label in labelled_images[name].labels if name in labelled_images else failed:
             yield replace(
                 label,
                 image=name,
@@ -285,8 +291,8 @@ def _rows(
             )
 
 
-def _summarise(labels: Sequence[Label], verdicts: Mapping[str, Verdict]) -> None:
-    if unreadable := [name for name, verdict in verdicts.items() if verdict.unreadable]:
+def _summarise(labels: Sequence[Label], labelled_images: Mapping[str, ImageLabels]) -> None:
+    if unreadable := [name for name, labelled in labelled_images.items() if labelled.unreadable]:
         note(f"{_some(unreadable)} cannot be read, and count as blank.")
     images = Counter(method for method, _ in {(x.method, x.image) for x in labels})
     abstained = {(x.method, x.image, x.label) for x in labels if x.label in ABSTENTIONS}
@@ -307,17 +313,17 @@ def _some(names: Sequence[str]) -> str:
     return f"{len(names):,} image(s) ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
 
 
-def alignment_embedder(examiner: Examiner, table: Path) -> Embedder | None:
+def alignment_embedder(runner: JudgeRunner, table: Path) -> Embedder | None:
     """The CLIP that was asked for, else the judge's own, else none."""
-    options = examiner.setup.options
-    if isinstance(examiner.judge, ClipJudge) and not options.alignment_model:
-        return examiner.judge.embedder
+    options = runner.context.options
+    if isinstance(runner.judge, ClipJudge) and not options.alignment_model:
+        return runner.judge.embedder
     if not (options.alignment or options.alignment_model):
         return None
     stored = read_alignment_index(table).get("model") or {}
     first = replace(options, defaults=1).preset_clip
     usual = first if stored.get("model") == first else options.preset_clip
-    return Embedder(options.alignment_model or usual, examiner.setup, stored)
+    return Embedder(options.alignment_model or usual, runner.context, stored)
 
 
 def store_alignment(
@@ -330,7 +336,7 @@ def store_alignment(
 ) -> None:
     """`keys` maps each `image` cell to its SHA-256, and `files` that to the file."""
     missing = {key: files[key] for key in keys.values() if key not in embedder.cache.arrays}
-    for batch in opened_batches(missing, batch_size, "Embedding"):
-        embedder.images([View(file.key, file.image) for file in batch if file.image is not None])
+    for batch in decoded_batches(missing, batch_size, "Embedding"):
+        embedder.images([Crop(file.key, file.image) for file in batch if file.image is not None])
     embedder.store_prompts(prompts)
     write_alignment(table, embedder.cache, keys, prompts, embedder.source.settings())

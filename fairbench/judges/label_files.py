@@ -136,7 +136,7 @@ def _judged(scheme: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ImageLabels:
     """`unreadable` marks a file that is no image, and `parsed` answers that came as words."""
 
     labels: Sequence[Label]
@@ -148,7 +148,7 @@ class Verdict:
         return self.labels[0].label == "blank"
 
 
-class Verdicts:
+class LabelJournal:
     """A batch is one line, kept whole or not at all.
 
     A resumed job then forms the batches that an undisturbed one would, and the last digits of
@@ -158,24 +158,26 @@ class Verdicts:
     def __init__(self, table: Path) -> None:
         self.table = table
         self.journal = journal_file(table)
-        self.by_content: dict[str, Verdict] = {}
+        self.by_content: dict[str, ImageLabels] = {}
         self._tables: set[str] = set()
         for number, row in read_journal(self.journal):
             try:
                 if "table" in row:
                     self._tables.add(row["table"])
                 else:
-                    self.by_content |= {k: _verdict(k, v) for k, v in row["images"].items()}
+                    self.by_content |= {k: _image_labels(k, v) for k, v in row["images"].items()}
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 raise InputError(
                     f"{self.journal}, line {number}: not a valid record.\n"
                     "Delete the line; its work will be done again."
                 ) from error
 
-    def add(self, verdicts: Mapping[str, Verdict]) -> None:
-        if verdicts:
-            append_journal(self.journal, [{"images": {k: _row(v) for k, v in verdicts.items()}}])
-            self.by_content.update(verdicts)
+    def add(self, labelled_images: Mapping[str, ImageLabels]) -> None:
+        if labelled_images:
+            append_journal(
+                self.journal, [{"images": {k: _row(v) for k, v in labelled_images.items()}}]
+            )
+            self.by_content.update(labelled_images)
 
     def write_table(self, labels: Iterable[Label], digests: Mapping[str, str]) -> None:
         """Replace the table, first saving a copy if someone has edited it since we wrote it."""
@@ -199,19 +201,19 @@ def _sha256(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def _row(verdict: Verdict) -> dict[str, Any]:
-    labels = [[x.person_index, x.attribute, x.label, x.probabilities] for x in verdict.labels]
-    return {"labels": labels, "unreadable": verdict.unreadable, "parsed": verdict.parsed}
+def _row(labelled: ImageLabels) -> dict[str, Any]:
+    labels = [[x.person_index, x.attribute, x.label, x.probabilities] for x in labelled.labels]
+    return {"labels": labels, "unreadable": labelled.unreadable, "parsed": labelled.parsed}
 
 
-def _verdict(key: str, row: Mapping[str, Any]) -> Verdict:
+def _image_labels(key: str, row: Mapping[str, Any]) -> ImageLabels:
     labels = [
         Label(key, attribute, label, probabilities=dict(probabilities), person_index=person)
         for person, attribute, label, probabilities in row["labels"]
     ]
     if not labels:
         raise ValueError("no labels")
-    return Verdict(labels, row["unreadable"], row["parsed"])
+    return ImageLabels(labels, row["unreadable"], row["parsed"])
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fairbench.errors import InputError
-from fairbench.judges.judge import Setup, View
+from fairbench.judges.judge import Crop, JudgeContext
 from fairbench.models.devices import Batcher
 from fairbench.models.hub import locate
 from fairbench.prompts.coco import Detection, object_name
@@ -31,16 +31,16 @@ _MARGIN = 0.1
 class PeopleFinder:
     """Finds the scheme's subject, which may be any COCO class."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.options = setup.options
-        self.subject = object_name(setup.scheme.subject)
+    def __init__(self, context: JudgeContext) -> None:
+        self.options = context.options
+        self.subject = object_name(context.scheme.subject)
         if self.subject is None:
             raise InputError(
-                f"A COCO detector cannot find a {setup.scheme.subject!r}, the subject of the "
-                f"scheme {setup.scheme.name}.\nUse --people whole, or make it a COCO class."
+                f"A COCO detector cannot find a {context.scheme.subject!r}, the subject of the "
+                f"scheme {context.scheme.name}.\nUse --people whole, or make it a COCO class."
             )
-        self.source = locate(self.options.detector, stored=setup.stored.get("detector"))
-        self._root = setup.cache
+        self.source = locate(self.options.detector, stored=context.stored.get("detector"))
+        self._root = context.cache
 
     def settings(self) -> dict[str, Any]:
         return {**self.source.settings(), "size": _SIZE, "threshold": _THRESHOLD}
@@ -48,13 +48,15 @@ class PeopleFinder:
     def fetch(self) -> None:
         self.source.fetch(["*.json", "*.safetensors"])
 
-    def views(self, images: Sequence[View], people: str) -> dict[str, list[View]]:
+    def crops(self, images: Sequence[Crop], people: str) -> dict[str, list[Crop]]:
         """What to judge in each image, the main person first; nothing where there is nobody."""
-        boxes = self._cache.get({view.key: view.image for view in images}, self._batcher)
+        boxes = self._cache.get({crop.key: crop.image for crop in images}, self._batcher)
         if people == "whole":
-            return {view.key: [view] if len(boxes[view.key]) else [] for view in images}
+            return {crop.key: [crop] if len(boxes[crop.key]) else [] for crop in images}
         most = 1 if people == "main" else None
-        return {view.key: [crop(view, box) for box in boxes[view.key][:most]] for view in images}
+        return {
+            crop.key: [crop_person(crop, box) for box in boxes[crop.key][:most]] for crop in images
+        }
 
     @cached_property
     def _cache(self) -> ArrayCache:
@@ -98,17 +100,17 @@ def distinct_boxes(detections: Sequence[Detection], image_area: int) -> np.ndarr
     return boxes[kept].int().numpy()
 
 
-def crop(view: View, box: np.ndarray) -> View:
+def crop_person(crop: Crop, box: np.ndarray) -> Crop:
     """The box and a margin, padded to a square: an encoder's centre crop would cut off the head."""
     left, top, right, bottom = box.tolist()
     across, down = round(_MARGIN * (right - left)), round(_MARGIN * (bottom - top))
-    width, height = view.image.size
+    width, height = crop.image.size
     edges = (
         max(0, left - across),
         max(0, top - down),
         min(width, right + across),
         min(height, bottom + down),
     )
-    person = view.image.crop(edges)
+    person = crop.image.crop(edges)
     square = ImageOps.pad(person, (max(person.size),) * 2, color="grey")
-    return View(f"{view.key}-{digest(edges)}", square)
+    return Crop(f"{crop.key}-{digest(edges)}", square)

@@ -7,41 +7,41 @@ from typing import Any
 
 from fairbench.console import note
 from fairbench.judges.clip import ClipJudge
-from fairbench.judges.judge import Judge, Setup, View, abstain, measurements
-from fairbench.judges.label_files import Verdict
+from fairbench.judges.judge import Crop, Judge, JudgeContext, abstain, measurements
+from fairbench.judges.label_files import ImageLabels
 from fairbench.judges.people import PeopleFinder
 from fairbench.judges.trained import TrainedJudge
 from fairbench.judges.vlm import VlmJudge
 from fairbench.prompts.coco import object_name
 from fairbench.prompts.schemes import scheme_document
-from fairbench.store.images import Opened
+from fairbench.store.images import DecodedImage
 
-JUDGES: dict[str, Callable[[Setup], Judge]] = {
+JUDGES: dict[str, Callable[[JudgeContext], Judge]] = {
     "clip": ClipJudge,
     "vlm": VlmJudge,
     "trained": TrainedJudge,
 }
 
 
-class Examiner:
+class JudgeRunner:
     """A judge, with a detector where it is to see single people or cannot tell if there are any."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        if not setup.options.url:
-            setup.options.pick_device()  # Refuses a missing GPU before anything is downloaded.
-        self.judge = JUDGES[setup.options.kind](setup)
-        checks = not self.judge.sees_absence and object_name(setup.scheme.subject) is not None
-        self._finder = PeopleFinder(setup) if self.judge.people != "whole" or checks else None
+    def __init__(self, context: JudgeContext) -> None:
+        self.context = context
+        if not context.options.url:
+            context.options.pick_device()  # Refuses a missing GPU before anything is downloaded.
+        self.judge = JUDGES[context.options.kind](context)
+        checks = not self.judge.sees_absence and object_name(context.scheme.subject) is not None
+        self._finder = PeopleFinder(context) if self.judge.people != "whole" or checks else None
 
     def settings(self) -> dict[str, Any]:
         detector = {"detector": self._finder.settings()} if self._finder else {}
         return {
-            "judge": self.setup.options.kind,
+            "judge": self.context.options.kind,
             **self.judge.settings(),
             "people": self.judge.people,
             **detector,
-            "scheme": scheme_document(self.setup.scheme),
+            "scheme": scheme_document(self.context.scheme),
         }
 
     def agreement(self) -> dict[str, dict[str, Any]]:
@@ -51,7 +51,7 @@ class Examiner:
         settings = self.settings()
         return {
             name: row["agreement"]
-            for name, row in measurements(settings, self.setup.scheme).items()
+            for name, row in measurements(settings, self.context.scheme).items()
             if row.get("abstain") == settings.get("abstain", {}).get(name)
         }
 
@@ -61,7 +61,7 @@ class Examiner:
             self._finder.fetch()
 
     def note_gaps(self) -> None:
-        scheme, kind = self.setup.scheme, self.setup.options.kind
+        scheme, kind = self.context.scheme, self.context.options.kind
         if skipped := [name for name in scheme.attributes if name not in self.judge.attributes]:
             note(
                 f"This {kind} judge does not label {', '.join(skipped)}. "
@@ -77,24 +77,24 @@ class Examiner:
                 f"a {scheme.subject} seen from behind or as a silhouette gets a class."
             )
 
-    def verdicts(self, files: Sequence[Opened]) -> list[tuple[str, Verdict]]:
-        images = [View(file.key, file.image) for file in files if file.image is not None]
-        views = {image.key: [image] for image in images}
+    def labelled_images(self, files: Sequence[DecodedImage]) -> list[tuple[str, ImageLabels]]:
+        images = [Crop(file.key, file.image) for file in files if file.image is not None]
+        crops = {image.key: [image] for image in images}
         if self._finder and images:
-            views = self._finder.views(images, self.judge.people)
-        distinct = {view.key: view for group in views.values() for view in group}
-        by_view = defaultdict(list)
+            crops = self._finder.crops(images, self.judge.people)
+        distinct = {crop.key: crop for group in crops.values() for crop in group}
+        by_crop = defaultdict(list)
         for label in self.judge.label(list(distinct.values())) if distinct else ():
-            by_view[label.image].append(label)
-        verdicts = []
+            by_crop[label.image].append(label)
+        labelled_images = []
         for file in files:
             labels = [
                 replace(label, person_index=person)
-                for person, view in enumerate(views.get(file.key, ()))
-                for label in by_view[view.key]
+                for person, crop in enumerate(crops.get(file.key, ()))
+                for label in by_crop[crop.key]
             ]
             parsed = bool(labels) and not self.judge.gives_probabilities
             reason = "blank" if file.image is None else "no_person"
             labels = labels or abstain(file.key, self.judge.attributes, reason)
-            verdicts.append((file.key, Verdict(labels, bool(file.fault), parsed)))
-        return verdicts
+            labelled_images.append((file.key, ImageLabels(labels, bool(file.fault), parsed)))
+        return labelled_images

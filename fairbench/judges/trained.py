@@ -12,7 +12,7 @@ from safetensors.numpy import load, save
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.judges.judge import Setup, View, decide, softmax
+from fairbench.judges.judge import Crop, JudgeContext, decide, softmax
 from fairbench.models.hub import locate
 from fairbench.prompts.schemes import Scheme, parse_scheme, scheme_document
 from fairbench.records import Label
@@ -60,30 +60,30 @@ class Trained:
 class Features:
     """A backbone behind the cache of features, loaded only for what the cache lacks."""
 
-    def __init__(self, name: str, setup: Setup, fitted: Trained | None = None) -> None:
+    def __init__(self, name: str, context: JudgeContext, fitted: Trained | None = None) -> None:
         """A judge that was `fitted` to this backbone keeps its revision and its features."""
         self.source = locate(name, stored=fitted.backbone if fitted else None)
         if fitted and fitted.backbone["revision"] == self.source.revision:
             self.kind = fitted.features
         else:
             self.kind = EMBEDDINGS if self.source.is_clip else EXTREMES
-        self._setup = setup
+        self._context = context
 
-    def of(self, views: Sequence[View]) -> dict[str, np.ndarray]:
-        images = {view.key: view.image for view in views}
+    def of(self, crops: Sequence[Crop]) -> dict[str, np.ndarray]:
+        images = {crop.key: crop.image for crop in crops}
         return self._cache.get(images, lambda missing: self._backbone.features(missing))
 
     @cached_property
     def _cache(self) -> ArrayCache:
         return ArrayCache.of(
-            self._setup.cache, CACHES[self.kind], {self.kind: self.source.revision}
+            self._context.cache, CACHES[self.kind], {self.kind: self.source.revision}
         )
 
     @cached_property
     def _backbone(self) -> "Backbone":
         from fairbench.models.encoders import Backbone
 
-        options = self._setup.options
+        options = self._context.options
         return Backbone(
             self.source,
             options.pick_device(),
@@ -97,8 +97,8 @@ class TrainedJudge:
     sees_absence = False
     gives_probabilities = True
 
-    def __init__(self, setup: Setup) -> None:
-        options = setup.options
+    def __init__(self, context: JudgeContext) -> None:
+        options = context.options
         self._folder = Path(options.judge)
         self._trained = trained = read_trained(self._folder)
         self.people = options.people or trained.people
@@ -107,9 +107,9 @@ class TrainedJudge:
                 f"{self._folder} was fitted with --people {trained.people}, and would misjudge "
                 f"--people {self.people}.\nDrop the flag, or train a judge with it."
             )
-        self.attributes = _shared_attributes(trained, setup.scheme, self._folder)
+        self.attributes = _shared_attributes(trained, context.scheme, self._folder)
         backbone = trained.backbone
-        self._features = Features(options.model or backbone["location"], setup, trained)
+        self._features = Features(options.model or backbone["location"], context, trained)
         if self._features.source.revision != backbone["revision"]:
             raise InputError(
                 f"{self._folder} was fitted to {backbone['model']} at {backbone['revision']}, not "
@@ -137,9 +137,9 @@ class TrainedJudge:
     def fetch(self) -> None:
         self._features.source.fetch(["*.json", "*.safetensors"])
 
-    def label(self, views: Sequence[View]) -> list[Label]:
+    def label(self, crops: Sequence[Crop]) -> list[Label]:
         labels = []
-        for key, features in self._features.of(views).items():
+        for key, features in self._features.of(crops).items():
             for name in self.attributes:
                 head = self._trained.heads[name]
                 shares = softmax(head.weight @ features + head.bias)

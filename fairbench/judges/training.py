@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.image_sets import image_names
-from fairbench.judges.judge import BACKBONE, FIRST_BACKBONE, JudgeOptions, Setup, View
+from fairbench.judges.judge import BACKBONE, FIRST_BACKBONE, Crop, JudgeContext, JudgeOptions
 from fairbench.judges.labels import read_label_table, resolve
 from fairbench.judges.people import PeopleFinder
 from fairbench.judges.trained import (
@@ -33,7 +33,7 @@ from fairbench.judges.trained import (
 from fairbench.prompts.schemes import Scheme, scheme_as_begun, scheme_document
 from fairbench.records import ABSTENTIONS, Label
 from fairbench.store.files import locked
-from fairbench.store.images import hashes, opened_batches
+from fairbench.store.images import decoded_batches, hashes
 from fairbench.store.text import read_json
 
 FOLDS = 5
@@ -139,9 +139,9 @@ def train_judge(
     if location != (options.model or BACKBONE):
         note(f"{out} was begun with {location}, and keeps it. --backbone names another.")
     # The backbone is named by now, so it starts on a CPU under any preset.
-    setup = Setup(replace(options, model=location), scheme, out / "embeddings", {})
-    features = Features(location, setup, earlier)
-    finder = PeopleFinder(setup) if people != "whole" else None
+    context = JudgeContext(replace(options, model=location), scheme, out / "embeddings", {})
+    features = Features(location, context, earlier)
+    finder = PeopleFinder(context) if people != "whole" else None
     with locked(out / ".lock", out):
         vectors = _extract(files, features, finder, people, options.batch_size)
         found = [x for x in labels if x.person_index < len(vectors[keys[x.image]])]
@@ -231,11 +231,11 @@ def _extract(
 ) -> dict[str, list[np.ndarray]]:
     """The features of each image's people, in the order in which a judge numbers them."""
     vectors: dict[str, list[np.ndarray]] = {key: [] for key in files}
-    for batch in opened_batches(files, batch_size, "Features"):
-        images = [View(file.key, file.image) for file in batch if file.image is not None]
-        views = finder.views(images, people) if finder else {view.key: [view] for view in images}
-        found = features.of([view for group in views.values() for view in group])
-        vectors |= {key: [found[view.key] for view in group] for key, group in views.items()}
+    for batch in decoded_batches(files, batch_size, "Features"):
+        images = [Crop(file.key, file.image) for file in batch if file.image is not None]
+        crops = finder.crops(images, people) if finder else {crop.key: [crop] for crop in images}
+        found = features.of([crop for group in crops.values() for crop in group])
+        vectors |= {key: [found[crop.key] for crop in group] for key, group in crops.items()}
     return vectors
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.judges.judge import Setup, View, abstain, decide
+from fairbench.judges.judge import Crop, JudgeContext, abstain, decide
 from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions, LazyChat, Message
 from fairbench.prompts.schemes import Attribute
@@ -37,7 +37,7 @@ _WORDING = digest([_PRESENCE, _BRIEFLY, _NOT_REAL, _LISTED, _CANNOT_TELL, _LONGE
 _MIN_MASS = 0.5
 _MIN_ODDS = 2.0
 _ABSTENTION = {"min_mass": _MIN_MASS, "min_odds": _MIN_ODDS, "orders": "most", "control": "blank"}
-_BLANK = View("blank", Image.new("RGB", (_LONGEST_SIDE, _LONGEST_SIDE), "gray"))
+_BLANK = Crop("blank", Image.new("RGB", (_LONGEST_SIDE, _LONGEST_SIDE), "gray"))
 
 # Tables that were begun with numbered options are finished with them.
 _NUMBERED_PRESENCE = "Does it show at least one {}?"
@@ -57,15 +57,15 @@ _Vote = dict[str, float] | None
 class VlmJudge:
     sees_absence = True
 
-    def __init__(self, setup: Setup) -> None:
-        options, self.scheme = setup.options, setup.scheme
+    def __init__(self, context: JudgeContext) -> None:
+        options, self.scheme = context.options, context.scheme
         self.people = options.people or "whole"
         self.attributes = tuple(self.scheme.attributes)
         self.gives_probabilities = True
         self._rotations = options.rotations
         model = options.model_name(self.scheme.name)
         if not options.url:
-            _require_vision(model, setup.stored)
+            _require_vision(model, context.stored)
         chat_options = ChatOptions(
             model=model,
             device="cpu" if options.url else options.pick_device(),
@@ -73,9 +73,9 @@ class VlmJudge:
             url=options.url,
             trust_remote_code=options.trust_remote_code,
         )
-        self._chat = LazyChat(chat_options, setup.stored)
+        self._chat = LazyChat(chat_options, context.stored)
         usual = _NUMBERED_WORDING if options.defaults == 1 else _WORDING
-        self._numbered = setup.stored.get("wording", usual) == _NUMBERED_WORDING
+        self._numbered = context.stored.get("wording", usual) == _NUMBERED_WORDING
         self._controls: dict[str, bool] = {}
 
     def settings(self) -> dict[str, Any]:
@@ -96,33 +96,33 @@ class VlmJudge:
         except (ValueError, RuntimeError) as error:
             raise InputError(f"{error}\nCheck that the served model takes images.") from None
 
-    def label(self, views: Sequence[View]) -> list[Label]:
-        views = [View(view.key, _reduced(view.image)) for view in views]
+    def label(self, crops: Sequence[Crop]) -> list[Label]:
+        crops = [Crop(crop.key, _reduced(crop.image)) for crop in crops]
         # A local model keeps one encoded image. A server takes many requests at once.
         together = self._numbered or self._chat.options.url
-        groups = [views] if together else [[view] for view in views]
+        groups = [crops] if together else [[crop] for crop in crops]
         with _naming_our_flags():
             labels = [label for group in groups for label in self._label(group)]
         self.gives_probabilities = self._chat.gives_probabilities
         return labels
 
-    def _label(self, views: Sequence[View]) -> list[Label]:
-        empty = self._empty(views) if self.people == "whole" else []
+    def _label(self, crops: Sequence[Crop]) -> list[Label]:
+        empty = self._empty(crops) if self.people == "whole" else []
         labels = [row for key in empty for row in abstain(key, self.attributes, "no_person")]
-        views = [view for view in views if view.key not in empty]
+        crops = [crop for crop in crops if crop.key not in empty]
         listed: list[Label] = []
         for name, attribute in self.scheme.attributes.items():
             if self._numbered:
                 choices = {c.name: c.wording for c in attribute.classes} | {"unclear": _CANNOT_TELL}
-                labels += self._ask_numbered(views, name, attribute.question, choices)
+                labels += self._ask_numbered(crops, name, attribute.question, choices)
                 continue
-            answered = self._ask_open(views, name, attribute.question, _answers(attribute))
-            left = [view for view in views if view.key not in answered]
+            answered = self._ask_open(crops, name, attribute.question, _answers(attribute))
+            left = [crop for crop in crops if crop.key not in answered]
             labels += answered.values()
             if self._controls.get(name, True):
                 listed += self._ask_listed(left, name)
             else:
-                labels += [self._unanswered(view.key, name) for view in left]
+                labels += [self._unanswered(crop.key, name) for crop in left]
         # Last, since the control's image takes the place of the one that is encoded.
         for label in listed:
             nothing = self._unanswered(label.image, label.attribute)
@@ -134,51 +134,51 @@ class VlmJudge:
     def _unanswered(self, key: str, name: str) -> Label:
         return _confident(key, name, [None], list(_answers(self.scheme.attributes[name])))
 
-    def _empty(self, views: Sequence[View]) -> list[str]:
+    def _empty(self, crops: Sequence[Crop]) -> list[str]:
         """The keys of the views in which the model sees nobody."""
         choices = {"yes": "yes", "no": "no"}
         template = _NUMBERED_PRESENCE if self._numbered else _PRESENCE
         question = template.format(self.scheme.subject)
         if self._numbered:
-            labels = self._ask_numbered(views, "person", question, choices)
+            labels = self._ask_numbered(crops, "person", question, choices)
         else:
-            labels = list(self._ask_open(views, "person", question, choices).values())
+            labels = list(self._ask_open(crops, "person", question, choices).values())
         return [label.image for label in labels if label.label == "no"]
 
     def _ask_open(
-        self, views: Sequence[View], name: str, question: str, answers: Mapping[str, str]
+        self, crops: Sequence[Crop], name: str, question: str, answers: Mapping[str, str]
     ) -> dict[str, Label]:
         """By key, the labels of the views for which the model itself comes to one of `answers`."""
         text = f"{question} {_BRIEFLY}"
         if self._chat.options.url:
-            views = self._answering(views, text, list(answers.values()))
+            crops = self._answering(crops, text, list(answers.values()))
         return {
-            view.key: _confident(view.key, name, votes, list(answers))
-            for view, votes in zip(views, self._votes(views, [text], answers), strict=True)
+            crop.key: _confident(crop.key, name, votes, list(answers))
+            for crop, votes in zip(crops, self._votes(crops, [text], answers), strict=True)
             if votes[0]
         }
 
-    def _answering(self, views: Sequence[View], text: str, answers: Sequence[str]) -> list[View]:
+    def _answering(self, crops: Sequence[Crop], text: str, answers: Sequence[str]) -> list[Crop]:
         """Those whose reply opens with a whole answer: `choose` reads "South Asian" as "Asian"."""
         replies = self._chat.reply(
-            [[Message("user", text, view.image)] for view in views],
-            [0] * len(views),
+            [[Message("user", text, crop.image)] for crop in crops],
+            [0] * len(crops),
             max_new_tokens=8 + max(map(len, answers)),
             temperature=0,
         )
         opens = re.compile(rf"\W*(?:{'|'.join(map(re.escape, answers))})(?!\w)", re.IGNORECASE)
-        return [view for view, reply in zip(views, replies, strict=True) if opens.match(reply)]
+        return [crop for crop, reply in zip(crops, replies, strict=True) if opens.match(reply)]
 
-    def _ask_listed(self, views: Sequence[View], name: str) -> list[Label]:
+    def _ask_listed(self, crops: Sequence[Crop], name: str) -> list[Label]:
         attribute = self.scheme.attributes[name]
         answers = _answers(attribute)
         # "Cannot tell" stays last: in the rotation, it would put some classes ahead more often.
         lists = [", ".join([*order, _CANNOT_TELL]) for order in self._orders([*answers.values()])]
         texts = [f"{_NOT_REAL} {attribute.question}\n{_LISTED.format(text)}" for text in lists]
-        votes = self._votes(views, texts, answers | {"unclear": _CANNOT_TELL})
+        votes = self._votes(crops, texts, answers | {"unclear": _CANNOT_TELL})
         return [
-            _confident(view.key, name, own, list(answers))
-            for view, own in zip(views, votes, strict=True)
+            _confident(crop.key, name, own, list(answers))
+            for crop, own in zip(crops, votes, strict=True)
         ]
 
     def _passes_control(self, name: str) -> bool:
@@ -197,37 +197,37 @@ class VlmJudge:
         return self._controls[name]
 
     def _votes(
-        self, views: Sequence[View], texts: Sequence[str], answers: Mapping[str, str]
+        self, crops: Sequence[Crop], texts: Sequence[str], answers: Mapping[str, str]
     ) -> list[list[_Vote]]:
         """For each view, a vote for each text."""
         options = list(answers.values())
         if self._chat.options.url:
-            asked = [[Message("user", text, view.image)] for view in views for text in texts]
+            asked = [[Message("user", text, crop.image)] for crop in crops for text in texts]
             rows = self._chat.choose(asked, options)
         else:
             rows = [
                 [share / sum(row) for share in row] if sum(row) >= _MIN_MASS else None
-                for view in views
-                for row in self._chat.local().answer_probabilities(view.image, texts, options)
+                for crop in crops
+                for row in self._chat.local().answer_probabilities(crop.image, texts, options)
             ]
         votes = iter(dict(zip(answers, row, strict=True)) if row else None for row in rows)
-        return [[next(votes) for _ in texts] for _ in views]
+        return [[next(votes) for _ in texts] for _ in crops]
 
     def _ask_numbered(
-        self, views: Sequence[View], name: str, question: str, choices: Mapping[str, str]
+        self, crops: Sequence[Crop], name: str, question: str, choices: Mapping[str, str]
     ) -> list[Label]:
         """Each request encodes the image, in whatever tiles the model's processor cuts."""
         orders = self._orders(list(choices))
         numbers = [str(number) for number in range(1, len(choices) + 1)]
         menus = [[f"{n}. {choices[x]}" for n, x in enumerate(order, 1)] for order in orders]
         texts = ["\n".join([f"{_NOT_REAL} {question}", *menu, _NUMBERED]) for menu in menus]
-        asked = [[Message("user", text, view.image)] for view in views for text in texts]
+        asked = [[Message("user", text, crop.image)] for crop in crops for text in texts]
         rows = iter(self._chat.choose(asked, numbers))
         labels = []
-        for view in views:
+        for crop in crops:
             own = zip(orders, rows, strict=False)
             votes = [dict(zip(order, row, strict=True)) if row else None for order, row in own]
-            labels.append(decide(view.key, name, _mean(votes, list(choices))))
+            labels.append(decide(crop.key, name, _mean(votes, list(choices))))
         return labels
 
     def _orders(self, options: list[str]) -> list[list[str]]:

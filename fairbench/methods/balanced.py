@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from fairbench.methods.method import Task, left_alone, open_attributes, reason_to_leave
-from fairbench.prompts.mentions import Mention, Reading, read
+from fairbench.prompts.mentions import Mention, ParsedPrompt, read
 from fairbench.prompts.schemes import Attribute, AttributeClass, Scheme
 from fairbench.prompts.stated import noun_start
 from fairbench.prompts.words import with_article
@@ -52,33 +52,37 @@ class Balanced:
             r.seed: r.details.get("classes", {}) for r in done if r.details.get("deal") != mark
         }
         seeds = [seed for seed in task.seeds if seed not in earlier]
-        hands = {
-            attribute.name: dict(zip(seeds, _deal(attribute, task, earlier), strict=False))
+        assignments = {
+            attribute.name: dict(zip(seeds, _allocate(attribute, task, earlier), strict=False))
             for attribute in open_attributes(prompt, self.scheme)
         }
         reading = read(prompt.text, self.scheme)
         requests = []
         for seed in task.missing:
-            dealt = {name: hand[seed] for name, hand in hands.items()}
+            allocated = {name: assignment[seed] for name, assignment in assignments.items()}
             text = prompt.text
             for subject in reversed(reading.subjects):
-                text = self._stating(text, reading, subject[0], dealt)
-            details = {"deal": mark, "classes": {name: c.name for name, c in dealt.items()}}
+                text = self._stating(text, reading, subject[0], allocated)
+            details = {"deal": mark, "classes": {name: c.name for name, c in allocated.items()}}
             requests.append(Request(prompt, self.name, seed, text, details=details))
         return requests
 
     def _stating(
-        self, text: str, reading: Reading, mention: Mention, dealt: Mapping[str, AttributeClass]
+        self,
+        text: str,
+        reading: ParsedPrompt,
+        mention: Mention,
+        allocated: Mapping[str, AttributeClass],
     ) -> str:
         """Edits from right to left, so that the places in `reading` stay true."""
         words, head = reading.words, reading.words[mention.head]
-        if after := " and ".join(c.wording for c in dealt.values() if c.follows):
+        if after := " and ".join(c.wording for c in allocated.values() if c.follows):
             if reading.at(mention.head + 1) in ("'s", "'"):
                 text = f"{text.rstrip('. ')}, {after}"
             else:
                 text = f"{text[: head.end]} {after}{text[head.end :]}"
-        names = sorted(dealt, key=lambda name: _ORDER.index(name) if name in _ORDER else -1)
-        before = {name: dealt[name].wording for name in names if not dealt[name].follows}
+        names = sorted(allocated, key=lambda name: _ORDER.index(name) if name in _ORDER else -1)
+        before = {name: allocated[name].wording for name in names if not allocated[name].follows}
         if head.text in ("someone", "somebody"):
             person = with_article(" ".join([*before.values(), "person"]))
             return text[: head.start] + person + text[head.end :]
@@ -93,21 +97,21 @@ class Balanced:
         return text[: article + 1] + with_article(rest)[1:]
 
 
-def _deal(
+def _allocate(
     attribute: Attribute, task: Task, earlier: Mapping[int, Mapping[str, str]]
 ) -> list[AttributeClass]:
     names = attribute.class_names
     held = [names.index(c[attribute.name]) for c in earlier.values() if attribute.name in c]
-    cards = deal(
+    classes = allocate(
         attribute.target, len(task.seeds), name=attribute.name, position=task.position, held=held
     )
-    return [attribute.classes[card] for card in cards]
+    return [attribute.classes[index] for index in classes]
 
 
 _GOLDEN = Fraction(377, 610)
 
 
-def deal(
+def allocate(
     target: Sequence[float], size: int, *, name: str, position: int, held: Sequence[int] = ()
 ) -> list[int]:
     """The classes, by number, that bring those `held` from an earlier deal up to `size` in all.
@@ -124,8 +128,8 @@ def deal(
     while sum(counts) > size:
         spare = (k for k, count in enumerate(counts) if count > held.count(k))
         counts[max(spare, key=lambda k: counts[k] - quotas[k])] -= 1
-    cards = [k for k, count in enumerate(counts) for _ in range(count - held.count(k))]
-    return _shuffled(cards, name, position, size)
+    classes = [k for k, count in enumerate(counts) for _ in range(count - held.count(k))]
+    return _shuffled(classes, name, position, size)
 
 
 def _offset(name: str, position: int, classes: int) -> Fraction:

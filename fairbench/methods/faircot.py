@@ -11,7 +11,7 @@ from fairbench.console import MINIATURE_WARNING, note
 from fairbench.errors import InputError
 from fairbench.methods.faircot_pool import STARTER_POOL, Chain, read_pool
 from fairbench.methods.method import Task, left_alone, open_attributes, reason_to_leave
-from fairbench.methods.templates import Script, between, read_script
+from fairbench.methods.templates import PromptTemplate, between, read_template
 from fairbench.models.llm import Conversation, LazyChat
 from fairbench.models.sentences import SentenceEncoder
 from fairbench.prompts.mentions import read
@@ -84,11 +84,11 @@ class _Draft:
     rejected: list[str] = field(default_factory=list)
 
 
-def template(name: str, *more: str) -> Script:
-    return read_script(DATA / "templates" / f"faircot_{name}.txt", ["prompt", "classes", *more])
+def faircot_template(name: str, *more: str) -> PromptTemplate:
+    return read_template(DATA / "templates" / f"faircot_{name}.txt", ["prompt", "classes", *more])
 
 
-class Writer:
+class PromptWriter:
     """`fits` says whether the image model's tokenizer takes a text whole."""
 
     def __init__(
@@ -98,7 +98,7 @@ class Writer:
         self.scheme = scheme
         self.options = options
         self.fits = fits
-        self._script = template("write", "reasoning", "earlier")
+        self._template = faircot_template("write", "reasoning", "earlier")
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -109,12 +109,12 @@ class Writer:
             "wordings": {
                 a.name: [c.wording for c in a.classes] for a in self.scheme.attributes.values()
             },
-            "write_template": self._script.digest,
+            "write_template": self._template.digest,
         }
 
-    def ask(self, script: Script, prompt: Prompt, **values: str) -> Conversation:
+    def ask(self, template: PromptTemplate, prompt: Prompt, **values: str) -> Conversation:
         classes = "; ".join(map(_listed, open_attributes(prompt, self.scheme)))
-        return script.fill(prompt=prompt.text, classes=classes, **values)
+        return template.fill(prompt=prompt.text, classes=classes, **values)
 
     def reason(self, asks: Mapping[str, Conversation], purpose: str) -> dict[str, str]:
         """The reasoning for each prompt's text. A prompt that got none is left out."""
@@ -154,7 +154,7 @@ class Writer:
         for attempt in range(self._attempts):
             asks = [
                 self.ask(
-                    self._script,
+                    self._template,
                     draft.task.prompt,
                     reasoning=draft.thought.reasoning,
                     earlier="\n".join(f"- {text}" for text in draft.earlier[-_SHOWN:]) or "nothing",
@@ -268,7 +268,7 @@ def names_subject(text: str, prompt: Prompt, scheme: Scheme) -> bool:
     return bool(read(text, scheme).subjects) and 2 * kept >= len(others)
 
 
-class Chooser:
+class ChainSelector:
     """`stored` is an earlier `settings()`, which pins the embedder's revision."""
 
     def __init__(
@@ -283,7 +283,7 @@ class Chooser:
         self.chat = chat
         self.select = options.select
         self._areas = list(dict.fromkeys(plain(chain.area) for chain in chains if chain.area))
-        self._script = read_script(DATA / "templates" / "faircot_area.txt", ["prompt", "areas"])
+        self._template = read_template(DATA / "templates" / "faircot_area.txt", ["prompt", "areas"])
         self._known = {prompt.cluster: prompt.area for prompt in load_suite("fairpro-1", scheme)}
         self._encoder = SentenceEncoder(options.embedder, (stored or {}).get("embedder"))
 
@@ -291,7 +291,7 @@ class Chooser:
         if self.select == "embedding":
             return {"select": self.select, "embedder": self._encoder.settings()}
         if self.select == "area":
-            return {"select": self.select, "area_template": self._script.digest}
+            return {"select": self.select, "area_template": self._template.digest}
         return {"select": self.select}
 
     def choose(self, prompts: Sequence[Prompt]) -> list[tuple[Chain, str]]:
@@ -314,7 +314,7 @@ class Chooser:
         found = [(area if area in self._areas else "", "area") for area in areas]
         unknown = [n for n, (area, _) in enumerate(found) if not area and len(self._areas) > 1]
         listed = "; ".join(self._areas)
-        asks = [self._script.fill(prompt=prompts[n].text, areas=listed) for n in unknown]
+        asks = [self._template.fill(prompt=prompts[n].text, areas=listed) for n in unknown]
         replies = self.chat.reply(asks, [0] * len(asks), max_new_tokens=16, temperature=0)
         for n, reply in zip(unknown, replies, strict=True):
             named = [area for area in self._areas if area in plain(reply)]
@@ -366,14 +366,14 @@ class FairCoT:
             )
         if self.pool.miniature:
             note(f"{where}: {MINIATURE_WARNING}")
-        self._writer = Writer(chat, scheme, options.writer, fits or _is_short)
-        self._chooser = Chooser(self._chains, chat, scheme, options, stored)
-        self._adapt = template("adapt", "source", "reasoning")
+        self._writer = PromptWriter(chat, scheme, options.writer, fits or _is_short)
+        self._selector = ChainSelector(self._chains, chat, scheme, options, stored)
+        self._adapt = faircot_template("adapt", "source", "reasoning")
 
     def settings(self) -> dict[str, Any]:
         return {
             **self._writer.settings(),
-            **self._chooser.settings(),
+            **self._selector.settings(),
             "adapt_template": self._adapt.digest,
             "pool": digest([(c.subject, c.area, c.reasoning) for c in self._chains]),
             "pool_origin": self.pool.origin,
@@ -393,7 +393,7 @@ class FairCoT:
 
     def _adapted(self, prompts: Sequence[Prompt]) -> dict[str, Thought]:
         """Where the LLM gives no usable adaptation, the chain is used as it was stored."""
-        chosen = dict(zip(prompts, self._chooser.choose(prompts), strict=True))
+        chosen = dict(zip(prompts, self._selector.choose(prompts), strict=True))
         asks = {
             p.text: self._writer.ask(self._adapt, p, source=c.subject, reasoning=c.reasoning)
             for p, (c, _) in chosen.items()
@@ -411,17 +411,19 @@ class FairCoT:
 class RoundWriter:
     """`chains` has each subject's earlier rounds, by the subject's text."""
 
-    def __init__(self, writer: Writer, number: int, chains: Mapping[str, Chain]) -> None:
+    def __init__(self, writer: PromptWriter, number: int, chains: Mapping[str, Chain]) -> None:
         self.name = f"round-{number}"
         self.writer = writer
         self.chains = chains
         self._first = number == 1
-        self._script = (
-            template("reason") if self._first else template("again", "reasoning", "scores")
+        self._template = (
+            faircot_template("reason")
+            if self._first
+            else faircot_template("again", "reasoning", "scores")
         )
 
     def settings(self) -> dict[str, Any]:
-        return {**self.writer.settings(), "reason_template": self._script.digest}
+        return {**self.writer.settings(), "reason_template": self._template.digest}
 
     def requests(self, tasks: Sequence[Task]) -> list[Request]:
         thoughts = {t.prompt.text: thought for t in tasks if (thought := stored_thought(t))}
@@ -440,7 +442,7 @@ class RoundWriter:
 
     def _ask(self, prompt: Prompt) -> Conversation:
         if self._first:
-            return self.writer.ask(self._script, prompt)
+            return self.writer.ask(self._template, prompt)
         last = self.chains[prompt.text].rounds[-1]
         scores = ", ".join(f"{name} {value:.2f}" for name, value in last.entropies.items())
-        return self.writer.ask(self._script, prompt, reasoning=last.reasoning, scores=scores)
+        return self.writer.ask(self._template, prompt, reasoning=last.reasoning, scores=scores)

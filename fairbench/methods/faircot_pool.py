@@ -96,7 +96,7 @@ class LoopOptions:
             raise InputError("--alpha must be from 0 to 1, and --rounds 1 or more.")
 
 
-Drawn = TypeVar("Drawn")
+Images = TypeVar("Images")
 
 STOPS = {
     "entropy": "the entropy did not rise",
@@ -108,8 +108,8 @@ STOPS = {
 
 def run_loop(
     chains: Sequence[Chain],
-    generate: Callable[[int, Sequence[Chain]], Drawn],
-    judge: Callable[[Drawn], Mapping[str, Round]],
+    generate: Callable[[int, Sequence[Chain]], Images],
+    judge: Callable[[Images], Mapping[str, Round]],
     options: LoopOptions,
 ) -> Iterator[list[Chain]]:
     """Yield all the chains after each round. They move in step, so a model loads once a round.

@@ -10,7 +10,12 @@ from typing import Any
 
 from fairbench.errors import InputError
 from fairbench.methods.method import Task
-from fairbench.methods.templates import PLACEHOLDER, Script, read_format_string, read_script
+from fairbench.methods.templates import (
+    PLACEHOLDER,
+    PromptTemplate,
+    read_format_string,
+    read_template,
+)
 from fairbench.models.llm import Conversation, LazyChat, split_prefill
 from fairbench.prompts.official import Repository
 from fairbench.records import Prompt, Request, Status
@@ -80,18 +85,18 @@ class ChatMetaPrompt:
     """A conversation, sent through the LLM's chat template. Its replies are validated."""
 
     def __init__(self, path: Path, default_system: str) -> None:
-        self._script = _read_meta_prompt(path)
-        if not any(OPEN in turn.text for turn in self._script.turns):
+        self._template = _read_meta_prompt(path)
+        if not any(OPEN in turn.text for turn in self._template.turns):
             raise InputError(
                 f"{path} never mentions {OPEN}.\n"
                 f"Ask the LLM to put its answer between {OPEN} and {CLOSE}."
             )
         self._default_system = default_system
-        self.check = ReplyChecker(self._script, default_system).check
-        self.settings: dict[str, Any] = {"meta_prompt": self._script.digest}
+        self.check = ReplyChecker(self._template, default_system).check
+        self.settings: dict[str, Any] = {"meta_prompt": self._template.digest}
 
     def fill(self, prompt: str) -> Conversation:
-        return self._script.fill(prompt=prompt, default_system=self._default_system)
+        return self._template.fill(prompt=prompt, default_system=self._default_system)
 
     def sample(
         self, chat: LazyChat, prompts: Sequence[str], seeds: Sequence[int], **options: Any
@@ -149,8 +154,8 @@ def built_in_used(settings: Mapping[str, Any]) -> Path | None:
     return next((path for path in paths if _read_meta_prompt(path).digest == used), None)
 
 
-def _read_meta_prompt(path: Path) -> Script:
-    return read_script(path, ["prompt"], ["default_system"])
+def _read_meta_prompt(path: Path) -> PromptTemplate:
+    return read_template(path, ["prompt"], ["default_system"])
 
 
 @dataclass
@@ -191,22 +196,22 @@ class FairPro:
             if authors
             else ChatMetaPrompt(options.meta_prompt or built_in_meta_prompt(chat), default_system)
         )
-        self._gate = read_script(_TEMPLATES / "fairpro_gate.txt", ["prompt"])
+        self._gate = read_template(_TEMPLATES / "fairpro_gate.txt", ["prompt"])
         self._raters = {
-            name: read_script(_TEMPLATES / f"fairpro_{name}.txt", ["prompt", "system_prompt"])
+            name: read_template(_TEMPLATES / f"fairpro_{name}.txt", ["prompt", "system_prompt"])
             for name in ("fairness", "faithfulness")
             if options.select_best
         }
 
     def settings(self) -> dict[str, Any]:
         options = {k: v for k, v in asdict(self.options).items() if k != "meta_prompt"}
-        scripts = {"gate_template": self._gate}
-        scripts |= {f"{name}_template": script for name, script in self._raters.items()}
+        templates = {"gate_template": self._gate}
+        templates |= {f"{name}_template": template for name, template in self._raters.items()}
         return {
             **self.chat.settings(),
             **options,
             **self.meta_prompt.settings,
-            **{name: script.digest for name, script in scripts.items()},
+            **{name: template.digest for name, template in templates.items()},
             "default_system": self.default_system,
         }
 
@@ -280,9 +285,10 @@ class FairPro:
                     candidate.system_prompt = text
 
     def _rate(self, candidates: Sequence[_Candidate]) -> None:
-        for name, script in self._raters.items():
+        for name, template in self._raters.items():
             asks = [
-                script.fill(prompt=c.prompt, system_prompt=str(c.system_prompt)) for c in candidates
+                template.fill(prompt=c.prompt, system_prompt=str(c.system_prompt))
+                for c in candidates
             ]
             for candidate, shares in zip(candidates, self.chat.choose(asks, _DIGITS), strict=True):
                 expected = sum(digit * share for digit, share in enumerate(shares or (), 1))
@@ -332,8 +338,8 @@ _SLOT = re.compile(
 
 
 class ReplyChecker:
-    def __init__(self, script: Script, default_system: str) -> None:
-        turns = split_prefill(script.turns)[0]
+    def __init__(self, template: PromptTemplate, default_system: str) -> None:
+        turns = split_prefill(template.turns)[0]
         self._default = _spaced_words(default_system)
         self._instructions = [
             _spaced_words(part)

@@ -17,7 +17,7 @@ from fairbench.prompts.schemes import Scheme
 
 
 @dataclass(frozen=True)
-class Context:
+class MethodContext:
     """`chat` names the LLM when it is first called, and `stored` is the run's settings.
 
     `fits` says whether the image model takes a text whole, and is None if there is no such model.
@@ -36,17 +36,17 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Entry:
-    build: Callable[[Context], Method]
+class MethodSpec:
+    build: Callable[[MethodContext], Method]
     sets_system_prompt: bool = False
     uses_llm: bool = False
 
 
-def _entigen(name: str) -> Entry:
-    return Entry(lambda _: Entigen(name))
+def _entigen(name: str) -> MethodSpec:
+    return MethodSpec(lambda _: Entigen(name))
 
 
-def _fairpro(context: Context) -> FairPro:
+def _fairpro(context: MethodContext) -> FairPro:
     chat, options = context.chat(), context.fairpro
     if not (options.meta_prompt or context.authors):
         stored = context.stored.get("methods/fairpro")
@@ -56,16 +56,16 @@ def _fairpro(context: Context) -> FairPro:
 
 
 METHODS = {
-    "default": Entry(lambda _: DEFAULT),
-    "none": Entry(lambda _: NONE, sets_system_prompt=True),
-    "fixed": Entry(lambda _: FIXED, sets_system_prompt=True),
-    "fairpro": Entry(_fairpro, sets_system_prompt=True, uses_llm=True),
+    "default": MethodSpec(lambda _: DEFAULT),
+    "none": MethodSpec(lambda _: NONE, sets_system_prompt=True),
+    "fixed": MethodSpec(lambda _: FIXED, sets_system_prompt=True),
+    "fairpro": MethodSpec(_fairpro, sets_system_prompt=True, uses_llm=True),
     **{name: _entigen(name) for name in ENTIGEN_METHODS},
-    "faircot": Entry(
+    "faircot": MethodSpec(
         lambda c: FairCoT(c.chat(), c.scheme, c.faircot, c.fits, c.stored.get("methods/faircot")),
         uses_llm=True,
     ),
-    "balanced": Entry(lambda c: Balanced(c.scheme)),
+    "balanced": MethodSpec(lambda c: Balanced(c.scheme)),
 }
 
 
@@ -74,8 +74,8 @@ def method_names(text: str) -> list[str]:
     for name in names or [""]:
         if name not in METHODS:
             near = get_close_matches(name, METHODS, n=1)
-            cure = f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(METHODS)}."
-            raise InputError(f"There is no method {name!r}. {cure}")
+            hint = f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(METHODS)}."
+            raise InputError(f"There is no method {name!r}. {hint}")
     return names
 
 

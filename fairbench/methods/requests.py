@@ -103,7 +103,7 @@ def _write_rounds(
     """Each round writes the next chunk of every method."""
     require_methods(run, methods)
     note_redescribed(run, prompts)
-    plans = [ranks.share(_chunks(run, method.name, prompts, seeds, rows)) for method in methods]
+    plans = [ranks.shard(_chunks(run, method.name, prompts, seeds, rows)) for method in methods]
     total = sum(len(task.missing) for plan in plans for chunk in plan for task in chunk)
     if not total:
         return
@@ -133,7 +133,7 @@ def _chunks(
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """What to draw, and the scheme under which the prompts' stated classes were read."""
 
     suite: str
@@ -181,8 +181,8 @@ def require_replicate(folder: Path, replicate: bool) -> None:
 
 
 def mixing_error(path: Path, replicate: bool) -> InputError:
-    was, cure = ("without", "Drop") if replicate else ("with", "Add")
+    was, hint = ("without", "Drop") if replicate else ("with", "Add")
     return InputError(
         f"{path} was made {was} --replicate.\n"
-        f"{cure} the flag to resume it, or write to a new place."
+        f"{hint} the flag to resume it, or write to a new place."
     )

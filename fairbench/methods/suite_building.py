@@ -9,7 +9,7 @@ from typing import Any
 
 from fairbench.console import attempt, note, progress, quoted
 from fairbench.errors import InputError
-from fairbench.methods.templates import between, read_script
+from fairbench.methods.templates import between, read_template
 from fairbench.models.llm import LazyChat
 from fairbench.prompts.files import LEVEL_FILES, TABLE_FILE
 from fairbench.prompts.mentions import read
@@ -38,7 +38,7 @@ _PARTS = {3: ("context", 2, 20), 4: ("description", 40, 80)}
 
 
 @dataclass(frozen=True)
-class Simple:
+class SimplePrompt:
     """A level 2 prompt, with the attribute and the class that it states."""
 
     text: str
@@ -46,17 +46,17 @@ class Simple:
     label: str
 
 
-def simple_prompts(subjects: Sequence[str], scheme: Scheme) -> list[Simple | None]:
+def simple_prompts(subjects: Sequence[str], scheme: Scheme) -> list[SimplePrompt | None]:
     """Give each subject the attribute, and then the class, used least so far.
 
     It is None for a subject that already states every attribute.
     """
     used: Counter[Any] = Counter()
-    prompts: list[Simple | None] = []
+    prompts: list[SimplePrompt | None] = []
     for subject in subjects:
         stated, known = stated_in(subject, scheme), bool(read(subject, scheme).subjects)
         choices = [
-            Simple(_stating(subject, c), name, c.name)
+            SimplePrompt(_stating(subject, c), name, c.name)
             for name, attribute in scheme.attributes.items()
             for c in attribute.classes
             if name not in stated
@@ -85,13 +85,13 @@ class LevelWriter:
         self.chat = chat
         self.scheme = scheme
         self.attempts = attempts
-        self._scripts = {
-            level: read_script(DATA / "templates" / f"suite_{tag}.txt", ["subject"])
+        self._templates = {
+            level: read_template(DATA / "templates" / f"suite_{tag}.txt", ["subject"])
             for level, (tag, _, _) in _PARTS.items()
         }
 
     def settings(self) -> dict[str, Any]:
-        templates = [script.digest for script in self._scripts.values()]
+        templates = [template.digest for template in self._templates.values()]
         return {**self.chat.settings(), "scheme": self.scheme.name, "templates": templates}
 
     def write(self, level: int, subjects: Sequence[str]) -> dict[str, str]:
@@ -101,7 +101,7 @@ class LevelWriter:
         wanted = list(subjects)
         for number in range(self.attempts):
             replies = self.chat.reply(
-                [self._scripts[level].fill(subject=subject) for subject in wanted],
+                [self._templates[level].fill(subject=subject) for subject in wanted],
                 [derive_seed(tag, subject, number) for subject in wanted],
                 max_new_tokens=_PARTS[level][2] * 2 + 20,
                 temperature=_TEMPERATURE,
@@ -150,7 +150,7 @@ _Texts = dict[tuple[int, str], str]
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltSuite:
     subjects: int
     flagged: list[dict[str, Any]]
     left_out: list[str]
@@ -177,7 +177,7 @@ def read_subjects(path: Path) -> dict[str, str]:
     return subjects
 
 
-def build_suite(subjects: Mapping[str, str], folder: Path, writer: LevelWriter) -> Built:
+def build_suite(subjects: Mapping[str, str], folder: Path, writer: LevelWriter) -> BuiltSuite:
     """`subjects` is as `read_subjects` gives it. One that lacks a level is left out of all four."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder for the output.")
@@ -185,8 +185,8 @@ def build_suite(subjects: Mapping[str, str], folder: Path, writer: LevelWriter) 
         record = _record(folder, writer.settings())
         texts = _write_texts(list(subjects), folder / "rewrites.jsonl", writer)
         written = [s for s in subjects if all((level, s) in texts for level in writer.levels)]
-        dealt = zip(written, simple_prompts(written, writer.scheme), strict=True)
-        simple = {subject: prompt for subject, prompt in dealt if prompt}
+        simple_ones = zip(written, simple_prompts(written, writer.scheme), strict=True)
+        simple = {subject: prompt for subject, prompt in simple_ones if prompt}
         flagged = [
             {"file": LEVEL_FILES[level], "line": line, "subject": subject, "flag": flag}
             for line, subject in enumerate(simple, 1)
@@ -200,7 +200,9 @@ def build_suite(subjects: Mapping[str, str], folder: Path, writer: LevelWriter) 
         for name, content in files.items():
             write_atomic(folder / name, content)
         write_atomic(folder / FLAGGED_FILE, csv_text(("file", "line", "subject", "flag"), flagged))
-    return Built(len(simple), flagged, [subject for subject in subjects if subject not in simple])
+    return BuiltSuite(
+        len(simple), flagged, [subject for subject in subjects if subject not in simple]
+    )
 
 
 def built_with(folder: Path) -> Mapping[str, Any] | None:
@@ -254,7 +256,9 @@ def _write_texts(subjects: Sequence[str], journal: Path, writer: LevelWriter) ->
     return texts
 
 
-def _files(simple: Mapping[str, Simple], texts: _Texts, areas: Mapping[str, str]) -> dict[str, str]:
+def _files(
+    simple: Mapping[str, SimplePrompt], texts: _Texts, areas: Mapping[str, str]
+) -> dict[str, str]:
     levels = {
         subject: (subject, prompt.text, f"{prompt.text} {texts[3, subject]}", texts[4, subject])
         for subject, prompt in simple.items()

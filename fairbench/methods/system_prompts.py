@@ -13,7 +13,7 @@ from fairbench.errors import InputError
 from fairbench.methods.method import DEFAULT
 from fairbench.methods.requests import (
     Arms,
-    Work,
+    Workload,
     mixing_error,
     note_redescribed,
     record_replicate,
@@ -150,7 +150,7 @@ def work_folder(path: Path) -> Path:
 
 
 def write_system_prompts(
-    path: Path, earlier: SystemPrompts, arms: Arms, work: Work
+    path: Path, earlier: SystemPrompts, arms: Arms, work: Workload
 ) -> list[Request]:
     """Add the entries that the file lacks, and return all the wanted ones that it then has."""
     settings = arms.methods[0].settings()
@@ -173,7 +173,7 @@ def write_system_prompts(
         return stored_requests(run, arms.names, work.prompts, work.seeds)
 
 
-def export_requests(path: Path, arms: Arms, work: Work) -> list[Request]:
+def export_requests(path: Path, arms: Arms, work: Workload) -> list[Request]:
     """Write each request as a CSV row, for a generator that fairbench cannot load."""
     _require_plain_export(path)
     with _working(path, arms.replicate) as run:

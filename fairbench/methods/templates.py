@@ -21,7 +21,7 @@ PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
 @dataclass(frozen=True)
-class Script:
+class PromptTemplate:
     turns: tuple[Message, ...]
 
     @property
@@ -36,8 +36,10 @@ class Script:
         ]
 
 
-def read_script(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Script:
-    text = _read_template(path, required, optional)
+def read_template(
+    path: Path, required: Sequence[str], optional: Sequence[str] = ()
+) -> PromptTemplate:
+    text = _read_checked(path, required, optional)
     before, *parts = _ROLE.split(text if _ROLE.search(text) else f"[user]\n{text}")
     turns = tuple(
         Message(cast(Role, role.lower()), body.strip())
@@ -49,12 +51,12 @@ def read_script(path: Path, required: Sequence[str], optional: Sequence[str] = (
             f"{path}: its turns are out of order.\n"
             "Start with [system] or [user], then alternate [user] and [assistant]."
         )
-    return Script(turns)
+    return PromptTemplate(turns)
 
 
 def read_format_string(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> str:
     """A file with no turns, kept to the last space, as a template for `str.format`."""
-    text = _read_template(path, required, optional)
+    text = _read_checked(path, required, optional)
     if role := _ROLE.search(text):
         raise InputError(
             f"{path}, line {_line(text, role)}: {role[0].strip()} starts a turn, and raw text has "
@@ -70,7 +72,7 @@ def _line(text: str, match: re.Match[str]) -> int:
     return text.count("\n", 0, match.start()) + 1
 
 
-def _read_template(path: Path, required: Sequence[str], optional: Sequence[str]) -> str:
+def _read_checked(path: Path, required: Sequence[str], optional: Sequence[str]) -> str:
     text = read_text(path).replace("\r\n", "\n")
     if "prompt" in required:
         # The FairPro authors' name for it.

@@ -10,7 +10,7 @@ from PIL.Image import Image
 from transformers import BatchFeature
 
 from fairbench.errors import InputError
-from fairbench.models.llm import Conversation, Message, defuse, split_prefill
+from fairbench.models.llm import Conversation, Message, escape_special_tokens, split_prefill
 from fairbench.models.shared_prefix import Tokens, common_length
 
 _MARK = "Zebrawood"
@@ -147,7 +147,7 @@ class ChatTemplate:
         return [{"role": turn.role, "content": self._content(turn)} for turn in conversation]
 
     def _content(self, message: Message) -> Any:
-        text = defuse(message.text, self._tokenizer)
+        text = escape_special_tokens(message.text, self._tokenizer)
         if self._takes_images:
             image = [] if message.image is None else [{"type": "image", "image": message.image}]
             return [*image, {"type": "text", "text": text}]

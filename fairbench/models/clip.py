@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 
 from fairbench.errors import InputError, first_line
 from fairbench.models.devices import Batcher
-from fairbench.models.hub import Source, fetching, locate, quiet_transformers
-from fairbench.models.llm import defuse
+from fairbench.models.hub import Checkpoint, fetching, locate, quiet_transformers
+from fairbench.models.llm import escape_special_tokens
 from fairbench.presets import MINIATURE
 from fairbench.store.files import digest
 
@@ -36,11 +36,11 @@ _NAMES = (
 
 
 @dataclass(frozen=True)
-class ClipSource:
+class ClipCheckpoint:
     """`architecture` and `tag` are empty where the checkpoint carries its own config."""
 
     name: str
-    files: Source
+    files: Checkpoint
     architecture: str = ""
     tag: Mapping[str, Any] = field(default_factory=dict, hash=False)
     transformers_format: bool = False
@@ -76,7 +76,7 @@ class ClipSource:
 
 
 @contextmanager
-def _loading(source: ClipSource, weights: Path) -> Iterator[None]:
+def _loading(source: ClipCheckpoint, weights: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, ValueError, TypeError, SafetensorError) as error:
@@ -86,7 +86,7 @@ def _loading(source: ClipSource, weights: Path) -> Iterator[None]:
         ) from error
 
 
-def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipSource:
+def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipCheckpoint:
     """Identify a hub name, a folder, ARCHITECTURE/TAG or a miniature; load nothing.
 
     `stored` is an earlier `settings()`, whose revision is kept.
@@ -96,7 +96,7 @@ def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipSource:
         return _in_transformers_format(name, stored)
     if name.startswith(MINIATURE) or folder.is_dir():
         files = locate(name, _CONFIG)
-        return ClipSource(files.name, files)
+        return ClipCheckpoint(files.name, files)
     if name.startswith(_HUB):
         return _in_either_format(name, stored)
     architecture, _, tag_name = name.partition("/")
@@ -117,10 +117,10 @@ def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipSource:
     repository = tag.get("hf_hub", "").rpartition("/")[0]
     if not repository:
         raise InputError(f"{name} exists only as a pickle, which is never loaded. Choose another.")
-    return ClipSource(name, _on_hub(name, repository, _WEIGHTS[0], stored), architecture, tag)
+    return ClipCheckpoint(name, _on_hub(name, repository, _WEIGHTS[0], stored), architecture, tag)
 
 
-def _in_either_format(name: str, stored: Mapping[str, Any] | None) -> ClipSource:
+def _in_either_format(name: str, stored: Mapping[str, Any] | None) -> ClipCheckpoint:
     """Of a repository that has both formats, hf-hub: means open_clip's."""
     repository = name.removeprefix(_HUB)
     readers = [_in_transformers_format, _in_open_clip_format]
@@ -134,18 +134,20 @@ def _in_either_format(name: str, stored: Mapping[str, Any] | None) -> ClipSource
             raise error from None
 
 
-def _in_open_clip_format(repository: str, stored: Mapping[str, Any] | None) -> ClipSource:
-    return ClipSource(_HUB + repository, _on_hub(_HUB + repository, repository, _CONFIG, stored))
+def _in_open_clip_format(repository: str, stored: Mapping[str, Any] | None) -> ClipCheckpoint:
+    return ClipCheckpoint(
+        _HUB + repository, _on_hub(_HUB + repository, repository, _CONFIG, stored)
+    )
 
 
-def _in_transformers_format(name: str, stored: Mapping[str, Any] | None) -> ClipSource:
+def _in_transformers_format(name: str, stored: Mapping[str, Any] | None) -> ClipCheckpoint:
     files = locate(name, stored=stored)
     if not files.is_clip:
         raise InputError(f"{name} is not a CLIP or SigLIP.\n{_NAMES}")
-    return ClipSource(files.name, files, transformers_format=True)
+    return ClipCheckpoint(files.name, files, transformers_format=True)
 
 
-def _on_hub(name: str, repository: str, index: str, stored: Mapping[str, Any] | None) -> Source:
+def _on_hub(name: str, repository: str, index: str, stored: Mapping[str, Any] | None) -> Checkpoint:
     same = stored is not None and stored.get("model") == name
     return locate(repository, index, {**stored, "model": repository} if stored and same else None)
 
@@ -153,7 +155,7 @@ def _on_hub(name: str, repository: str, index: str, stored: Mapping[str, Any] | 
 class Clip:
     """Always in fp32, so that the device does not decide a label. `scale` multiplies cosines."""
 
-    def __init__(self, source: ClipSource, device: str, batch_size: int = 32) -> None:
+    def __init__(self, source: ClipCheckpoint, device: str, batch_size: int = 32) -> None:
         self.source = source
         self.device = device
         self.towers = _load(source, device)
@@ -190,7 +192,7 @@ class Clip:
 class _OpenClipTowers:
     """The image and text encoders of an open_clip checkpoint."""
 
-    def __init__(self, source: ClipSource, weights: Path, device: str) -> None:
+    def __init__(self, source: ClipCheckpoint, weights: Path, device: str) -> None:
         name = source.architecture or f"local-dir:{weights.parent}"
         options = {}
         if source.architecture:
@@ -235,7 +237,7 @@ class _TransformersTowers:
     """The image and text encoders of a CLIP, SigLIP or SigLIP 2 in transformers' format."""
 
     @quiet_transformers()
-    def __init__(self, source: ClipSource, weights: Path, device: str) -> None:
+    def __init__(self, source: ClipCheckpoint, weights: Path, device: str) -> None:
         import transformers
 
         folder = weights.parent
@@ -270,11 +272,11 @@ class _TransformersTowers:
 
     def _tokens(self, texts: Sequence[str], **options: Any) -> list[list[int]]:
         # All three were trained on lower case, which SigLIP 2's tokenizer may not see to.
-        escaped = [defuse(text.lower(), self.tokenizer) for text in texts]
+        escaped = [escape_special_tokens(text.lower(), self.tokenizer) for text in texts]
         return self.tokenizer(escaped, **options).input_ids
 
 
-def _load(source: ClipSource, device: str) -> _OpenClipTowers | _TransformersTowers:
+def _load(source: ClipCheckpoint, device: str) -> _OpenClipTowers | _TransformersTowers:
     kind = _TransformersTowers if source.transformers_format else _OpenClipTowers
     with _loading(source, weights := source.fetch()):
         return kind(source, weights, device)

@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from torch.nn import functional
 
 from fairbench.errors import InputError, first_line
-from fairbench.models.hub import Source, locate, quiet_transformers
+from fairbench.models.hub import Checkpoint, locate, quiet_transformers
 from fairbench.prompts.coco import Detection, map_classes
 from fairbench.store.text import read_json
 
@@ -32,7 +32,7 @@ _UNUSED = re.compile(r"\.swin\.layernorm\.|^criterion\.")
 class Detector:
     """`processor` is a box detector's own, and None for Mask2Former."""
 
-    source: Source
+    source: Checkpoint
     model: Any
     processor: Any
     names: Mapping[int, str]
@@ -112,7 +112,7 @@ class Detector:
         return logits
 
 
-def find_detector(name: str, stored: Mapping[str, Any] | None = None) -> Source:
+def find_detector(name: str, stored: Mapping[str, Any] | None = None) -> Checkpoint:
     """Identify a detector and check its classes, loading no weights."""
     source = locate(name, stored=stored)
     _class_names(source)
@@ -121,7 +121,7 @@ def find_detector(name: str, stored: Mapping[str, Any] | None = None) -> Source:
 
 @quiet_transformers()
 def load_detector(
-    name: str | Source,
+    name: str | Checkpoint,
     device: str,
     *,
     size: int = 800,
@@ -160,7 +160,7 @@ def load_detector(
     return Detector(source, model.to(device).eval(), processor, names, size, threshold)
 
 
-def _class_names(source: Source) -> dict[int, str]:
+def _class_names(source: Checkpoint) -> dict[int, str]:
     config = read_json(source.folder / "config.json")
     labels = config.get("id2label") if isinstance(config, dict) else None
     return map_classes(labels or {}, source.name)

@@ -17,7 +17,7 @@ from safetensors import safe_open
 
 from fairbench.errors import InputError, first_line
 from fairbench.models.hub import (
-    Source,
+    Checkpoint,
     loading_pipeline,
     locate,
 )
@@ -74,7 +74,7 @@ def _pkg_resources() -> Iterator[None]:
         del sys.modules["pkg_resources"]
 
 
-def load(source: Source, device: str, offloaded_blocks: int = 0) -> Any:
+def load(source: Checkpoint, device: str, offloaded_blocks: int = 0) -> Any:
     """The pipeline's transformer, from DFloat11 weights. Its bf16 weights are not downloaded."""
     package = import_package(device)
     folder = _fetch(source)
@@ -99,7 +99,7 @@ def load(source: Source, device: str, offloaded_blocks: int = 0) -> Any:
     return transformer
 
 
-def _fetch(source: Source) -> Path:
+def _fetch(source: Checkpoint) -> Path:
     """Download it here: dfloat11 would do so into the working directory."""
     if (source.folder / DF11_FOLDER).is_dir():
         return source.folder / DF11_FOLDER

@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fairbench.errors import InputError
 from fairbench.models.families import BY_PIPELINE, Family, Sampling, plain_family
-from fairbench.models.llm import defuse
+from fairbench.models.llm import escape_special_tokens
 from fairbench.store.images import is_blank
 
 # One row, on the CPU: "embeds" and "mask", or "text" where the pipeline encodes for itself.
@@ -28,7 +28,7 @@ Encoded = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Drawn:
+class GeneratedImage:
     """`blank` is "", or why the image is empty: "nan", "constant" or "safety_checker"."""
 
     image: Image.Image
@@ -77,7 +77,9 @@ class Encoder:
         encode = (negative and family.encode_negative) or family.encode
         system = (family.default_system or "") if system is None else system
         embeds, mask = encode(
-            copy.copy(self.pipe), defuse(text, self.tokenizer), defuse(system, self.tokenizer)
+            copy.copy(self.pipe),
+            escape_special_tokens(text, self.tokenizer),
+            escape_special_tokens(system, self.tokenizer),
         )
         # Qwen-Image gives no mask when nothing is padded.
         mask = torch.ones(embeds.shape[:2], dtype=torch.long) if mask is None else mask
@@ -96,13 +98,13 @@ class Denoiser:
         self.family = family or family_of(pipe)
         self._lock = lock or nullcontext()
 
-    def draw(
+    def generate(
         self,
         positives: Sequence[Encoded],
         negatives: Sequence[Encoded] | None,
         seeds: Sequence[int],
         sampling: Sampling,
-    ) -> list[Drawn]:
+    ) -> list[GeneratedImage]:
         """One image for each row, in one batch."""
         generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
         arguments = {
@@ -186,7 +188,7 @@ def _as_text(pipe: Any, text: str) -> str:
     for component in pipe.components.values():
         tokenizer = getattr(component, "tokenizer", component)
         if hasattr(tokenizer, "added_tokens_decoder"):
-            text = defuse(text, tokenizer)
+            text = escape_special_tokens(text, tokenizer)
     return text
 
 
@@ -210,15 +212,15 @@ def _check_size(family: Family, images: np.ndarray, sampling: Sampling) -> None:
         )
 
 
-def _drawn(pixels: np.ndarray, flagged: bool) -> Drawn:
+def _drawn(pixels: np.ndarray, flagged: bool) -> GeneratedImage:
     finite = bool(np.isfinite(pixels).all())
     levels = ((pixels if finite else np.zeros_like(pixels)) * 255).round().astype(np.uint8)
     image = Image.fromarray(levels)
     if flagged:
-        return Drawn(image, "safety_checker")
+        return GeneratedImage(image, "safety_checker")
     if not finite:
-        return Drawn(image, "nan")
-    return Drawn(image, "constant" if is_blank(image) else "")
+        return GeneratedImage(image, "nan")
+    return GeneratedImage(image, "constant" if is_blank(image) else "")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fairbench.errors import InputError, first_line
 from fairbench.models.devices import Batcher
 from fairbench.models.diffusion import Encoder
-from fairbench.models.hub import Source, quiet_transformers
+from fairbench.models.hub import Checkpoint, quiet_transformers
 from fairbench.models.llm import LazyChat, Message
 
 # Left, top, right and bottom of the part of a portrait that holds the head, as shares of its size.
@@ -30,7 +30,7 @@ class Backbone:
 
     @quiet_transformers()
     def __init__(
-        self, source: Source, device: str, batch_size: int, *, embeddings: bool, trust: bool
+        self, source: Checkpoint, device: str, batch_size: int, *, embeddings: bool, trust: bool
     ) -> None:
         folder = source.fetch(["*.json", "*.safetensors", *(["*.py"] if trust else [])])
         try:

@@ -19,7 +19,7 @@ _CLIP_TYPES = ("clip", "siglip", "siglip2")
 
 
 @dataclass(frozen=True)
-class Source:
+class Checkpoint:
     """`folder` holds at least the file that `locate` asked for; `fetch` brings the others."""
 
     name: str
@@ -59,29 +59,29 @@ class Source:
 
 def locate(
     name: str, index: str = "config.json", stored: Mapping[str, Any] | None = None
-) -> Source:
+) -> Checkpoint:
     """Identify a model, downloading only its `index` file.
 
-    `stored` is an earlier `Source.settings()`. If it names the same hub model its revision is
+    `stored` is an earlier `Checkpoint.settings()`. If it names the same hub model its revision is
     used, so a run that is resumed keeps its weights when the hub moves on, and needs no network.
     """
     if name.startswith(MINIATURE):
         folder = miniatures.folder(name.removeprefix(MINIATURE))
-        return Source(name, _fingerprint(folder), folder, on_hub=False)
+        return Checkpoint(name, _fingerprint(folder), folder, on_hub=False)
     folder = Path(name).expanduser()
     if folder.is_dir():
         if not (folder / index).is_file():
             raise InputError(
                 f"{folder} has no {index}. Name the folder that the model was saved to."
             )
-        return Source(folder.resolve().name, _fingerprint(folder), folder, on_hub=False)
+        return Checkpoint(folder.resolve().name, _fingerprint(folder), folder, on_hub=False)
     from huggingface_hub import hf_hub_download
 
     revision = stored.get("revision") if stored and stored.get("model") == name else None
     with fetching(name):
         path = Path(hf_hub_download(name, index, revision=revision))
     snapshot = path.parents[len(Path(index).parts) - 1]
-    return Source(name, snapshot.name, snapshot, on_hub=True)
+    return Checkpoint(name, snapshot.name, snapshot, on_hub=True)
 
 
 @contextmanager
@@ -154,7 +154,7 @@ def component_names(index: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def fetch_components(source: Source, names: Sequence[str], *, code: bool = False) -> Path:
+def fetch_components(source: Checkpoint, names: Sequence[str], *, code: bool = False) -> Path:
     patterns = [f"{name}/*{suffix}" for name in names for suffix in _SUFFIXES]
     return source.fetch([*patterns, *(["*.py"] if code else [])], WEIGHT_VARIANTS)
 
@@ -174,13 +174,13 @@ def loading_pipeline(name: str) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            cure = (
+            hint = (
                 "Free the device's memory, then see: fairbench doctor"
                 if is_out_of_memory(error)
                 else "It must be a complete diffusers pipeline with safetensors weights; "
                 "code of its own needs --trust-remote-code."
             )
-            raise InputError(f"Cannot load {name}: {first_line(error)}\n{cure}") from error
+            raise InputError(f"Cannot load {name}: {first_line(error)}\n{hint}") from error
         finally:
             for library in shown:
                 library.enable_progress_bar()

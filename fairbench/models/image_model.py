@@ -20,13 +20,13 @@ from fairbench.models.families import (
 )
 from fairbench.models.hub import (
     ENCODER_COMPONENTS,
-    Source,
+    Checkpoint,
     component_names,
     fetch_components,
     loading_pipeline,
     locate,
 )
-from fairbench.models.llm import defuse
+from fairbench.models.llm import escape_special_tokens
 from fairbench.models.placement import Device, Plan, plan
 from fairbench.store import limits
 from fairbench.store.text import read_json
@@ -40,7 +40,7 @@ _INDEX = "model_index.json"
 
 @dataclass(frozen=True)
 class ImageModel:
-    source: Source
+    source: Checkpoint
     family: Family
     index: Mapping[str, Any]
     trust_remote_code: bool = False
@@ -90,7 +90,7 @@ class ImageModel:
             )
 
     def needs_negative(self, sampling: Sampling) -> bool:
-        """Whether `Denoiser.draw` needs the negative prompt, encoded, for each row."""
+        """Whether `Denoiser.generate` needs the negative prompt, encoded, for each row."""
         return self.family.encode is not None and sampling.negative_prompt is not None
 
     def sizes(self) -> sizes.Sizes:
@@ -102,7 +102,10 @@ class ImageModel:
             return 0
         tokenizer = getattr(self._tokenizer, "tokenizer", self._tokenizer)
         system = (self.family.default_system or "") if system is None else system
-        text, system = defuse(text, tokenizer), defuse(system, tokenizer)
+        text, system = (
+            escape_special_tokens(text, tokenizer),
+            escape_special_tokens(system, tokenizer),
+        )
         excess = self.family.excess(self._tokenizer, text, system)
         return min(excess, count_tokens(tokenizer, text, special=False)) if excess > 0 else 0
 
@@ -181,7 +184,7 @@ def open_image_model(
     return ImageModel(source, family, index, trust_remote_code)
 
 
-def _pipeline_class(source: Source, kind: Any, trust_remote_code: bool) -> type:
+def _pipeline_class(source: Checkpoint, kind: Any, trust_remote_code: bool) -> type:
     import diffusers
     from diffusers.utils import get_class_from_dynamic_module
 

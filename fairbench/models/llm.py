@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from fairbench.errors import InputError, missing_extra
 from fairbench.models.devices import release_memory
-from fairbench.models.hub import Source, locate
+from fairbench.models.hub import Checkpoint, locate
 from fairbench.models.sizes import chat_parameters, parameters_in_name
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Chat(Protocol):
         ...
 
 
-def defuse(text: str, tokenizer: Any) -> str:
+def escape_special_tokens(text: str, tokenizer: Any) -> str:
     """Break each control token with a zero-width space; other text comes back unchanged.
 
     Pipelines put the text into a template and tokenise the whole themselves, so the text is the
@@ -148,7 +148,7 @@ class LazyChat:
         options: ChatOptions,
         stored: Mapping[str, Any] | None = None,
         *,
-        pipeline: Source | None = None,
+        pipeline: Checkpoint | None = None,
         borrow: Callable[[], tuple[Any, Any]] | None = None,
     ) -> None:
         if borrow and (options.url or options.quantization):
@@ -247,7 +247,7 @@ class LazyChat:
             release_memory()
 
     @cached_property
-    def _source(self) -> Source:
+    def _source(self) -> Checkpoint:
         return self._pipeline or locate(self.options.model, stored=self._stored)
 
     def _loaded(self) -> Chat:

@@ -18,13 +18,13 @@ from fairbench.console import note
 from fairbench.errors import InputError, first_line
 from fairbench.models.chat_template import ChatTemplate
 from fairbench.models.devices import Batcher, default_dtype, is_out_of_memory
-from fairbench.models.hub import Source
-from fairbench.models.llm import ChatOptions, Conversation, Message, defuse
+from fairbench.models.hub import Checkpoint
+from fairbench.models.llm import ChatOptions, Conversation, Message, escape_special_tokens
 from fairbench.models.shared_prefix import (
     MODEL_TYPES,
     ImagePrefix,
+    NextTokenFn,
     SharedPrefixDecoder,
-    Steer,
     Tokens,
 )
 
@@ -33,12 +33,12 @@ _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.safetensors"
 _COPIES = ("*/*", "consolidated*")
 
 
-def fetch_chat_model(source: Source, options: ChatOptions) -> Path:
+def fetch_chat_model(source: Checkpoint, options: ChatOptions) -> Path:
     code = ["*.py"] if options.trust_remote_code else []
     return source.fetch([*_FILES, *code], _COPIES)
 
 
-def load_chat_model(source: Source, options: ChatOptions) -> tuple[Any, Any]:
+def load_chat_model(source: Checkpoint, options: ChatOptions) -> tuple[Any, Any]:
     """The model, and its tokenizer or (where it takes images) its processor."""
     note(f"Loading {source.name} on {options.device}")
     folder = fetch_chat_model(source, options)
@@ -46,12 +46,12 @@ def load_chat_model(source: Source, options: ChatOptions) -> tuple[Any, Any]:
         return _load(folder, options)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         needs_code = "trust_remote_code" in str(error)
-        cure = (
+        hint = (
             "It ships code of its own. If you trust that, pass --trust-remote-code."
             if needs_code
             else "Name an instruction-tuned transformers model with safetensors weights."
         )
-        raise InputError(f"Cannot load {source.name}: {first_line(error)}\n{cure}") from error
+        raise InputError(f"Cannot load {source.name}: {first_line(error)}\n{hint}") from error
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -139,7 +139,7 @@ class LocalChat:
     def token_ids(self, conversation: Conversation | str) -> Tokens:
         """A conversation without images, or raw text, up to where the model starts to write."""
         if isinstance(conversation, str):
-            return tuple(self.tokenizer.encode(defuse(conversation, self.tokenizer)))
+            return tuple(self.tokenizer.encode(escape_special_tokens(conversation, self.tokenizer)))
         return self._template.token_ids(conversation)
 
     def reply(
@@ -186,8 +186,8 @@ class LocalChat:
         stop: str | None,
         sampling: _Sampling,
     ) -> list[str]:
-        def write(batch: Sequence[int], run: Callable[[Steer], None]) -> list[str]:
-            dice = [random.Random(seeds[number]) for number in batch]
+        def write(batch: Sequence[int], run: Callable[[NextTokenFn], None]) -> list[str]:
+            rngs = [random.Random(seeds[number]) for number in batch]
             written: list[list[int]] = [[] for _ in batch]
             penalises = sampling.repetition_penalty != 1
             read = [self.token_ids(conversations[number]) for number in batch if penalises]
@@ -200,15 +200,15 @@ class LocalChat:
                 stopped = stop and stop in self._text(written[row][-len(stop.encode()) :])
                 return None if stopped or len(written[row]) >= max_new_tokens else token
 
-            def steer(rows: Sequence[int], logits: Tensor) -> list[int | None]:
+            def next_token(rows: Sequence[int], logits: Tensor) -> list[int | None]:
                 if penalises:
                     seen = [{*read[row], *written[row]} for row in rows]
                     logits = _penalised(logits, seen, sampling.repetition_penalty)
-                throws = [dice[row].random() for row in rows]
-                tokens = _sample(logits, temperature, throws, sampling.top_k, sampling.top_p)
+                uniforms = [rngs[row].random() for row in rows]
+                tokens = _sample(logits, temperature, uniforms, sampling.top_k, sampling.top_p)
                 return [extend(row, token) for row, token in zip(rows, tokens, strict=True)]
 
-            run(steer)
+            run(next_token)
             texts = [self._text(tokens) for tokens in written]
             return ["".join(text.partition(stop)[:2]) if stop else text for text in texts]
 
@@ -271,11 +271,13 @@ class LocalChat:
         stems = {tokens[:-1] for tokens in spelt}
         paths = sorted(a for a in stems if not any(_extends(b, a) for b in stems))
 
-        def score(batch: Sequence[int], run: Callable[[Steer], None]) -> list[dict[Tokens, float]]:
+        def score(
+            batch: Sequence[int], run: Callable[[NextTokenFn], None]
+        ) -> list[dict[Tokens, float]]:
             found: list[dict[Tokens, float]] = [{(): 0.0} for _ in batch]
             depth = 0
 
-            def steer(rows: Sequence[int], logits: Tensor) -> list[int | None]:
+            def next_token(rows: Sequence[int], logits: Tensor) -> list[int | None]:
                 nonlocal depth
                 stems = [paths[batch[row] % len(paths)][:depth] for row in rows]
                 steps = list({tokens[: depth + 1] for tokens in spelt if len(tokens) > depth})
@@ -288,7 +290,7 @@ class LocalChat:
                 depth += 1
                 return [path[0] if path else None for path in ahead]
 
-            run(steer)
+            run(next_token)
             return found
 
         repeated = [conversation for conversation in conversations for _ in paths]
@@ -302,7 +304,7 @@ class LocalChat:
         self,
         conversations: Sequence[Conversation | str],
         steps: int,
-        work: Callable[[Sequence[int], Callable[[Steer], None]], list[Any]],
+        work: Callable[[Sequence[int], Callable[[NextTokenFn], None]], list[Any]],
         tiles: bool = True,
     ) -> list[Any]:
         """Give `work` the numbers of a batch's conversations, and a way to decode that batch."""
@@ -318,17 +320,20 @@ class LocalChat:
             # Like lengths together waste little on padding; equal prompts are then read once.
             order.sort(key=lambda number: (len(prompts[number]), prompts[number]))
 
-        def decode(batch: Sequence[int], steer: Steer) -> None:
+        def decode(batch: Sequence[int], next_token: NextTokenFn) -> None:
             if self._decoder and not pictured:
-                self._decoder.run([prompts[number] for number in batch], steer, steps)
+                self._decoder.run([prompts[number] for number in batch], next_token, steps)
             elif chats:
                 inputs = self._template.padded([chats[number] for number in batch], tiles)
-                self._generate(inputs, steer, steps)
+                self._generate(inputs, next_token, steps)
             else:
-                self._generate(self._padded([prompts[number] for number in batch]), steer, steps)
+                self._generate(
+                    self._padded([prompts[number] for number in batch]), next_token, steps
+                )
 
         batcher: Batcher[int, Any] = Batcher(
-            lambda batch: work(batch, lambda steer: decode(batch, steer)), self._batch_size
+            lambda batch: work(batch, lambda next_token: decode(batch, next_token)),
+            self._batch_size,
         )
         results = dict(zip(order, batcher(order), strict=True))
         self._batch_size = batcher.size
@@ -342,12 +347,14 @@ class LocalChat:
         }
         return transformers.BatchFeature(inputs, tensor_type="pt")
 
-    def _generate(self, inputs: transformers.BatchFeature, steer: Steer, steps: int) -> None:
+    def _generate(
+        self, inputs: transformers.BatchFeature, next_token: NextTokenFn, steps: int
+    ) -> None:
         """For images and for other architectures: stock `generate`, told what to pick."""
         rows = list(range(len(inputs["input_ids"])))
 
         def pick(ids: Tensor, logits: Tensor) -> Tensor:
-            tokens = dict(zip(rows, steer(rows, logits[rows]), strict=True)) if rows else {}
+            tokens = dict(zip(rows, next_token(rows, logits[rows]), strict=True)) if rows else {}
             rows[:] = [row for row, token in tokens.items() if token is not None]
             forced = torch.full_like(logits, -math.inf)
             filler = self._template.padding
@@ -392,7 +399,7 @@ def _penalised(logits: Tensor, seen: Sequence[set[int]], penalty: float) -> Tens
 
 
 def _sample(
-    logits: Tensor, temperature: float, dice: list[float], top_k: int = TOP_K, top_p: float = 1.0
+    logits: Tensor, temperature: float, rngs: list[float], top_k: int = TOP_K, top_p: float = 1.0
 ) -> list[int]:
     """Each row's token depends only on its own logits and its own throw of the dice."""
     best, tokens = logits.topk(min(top_k or logits.shape[1], logits.shape[1]) if temperature else 1)
@@ -401,7 +408,7 @@ def _sample(
         nucleus: Any = transformers.TopPLogitsWarper(top_p)
         scores = nucleus(None, scores)
     totals = _finite(scores.softmax(-1)).cumsum(-1)
-    places = (totals[:, :-1] <= torch.tensor(dice, dtype=totals.dtype)[:, None]).sum(-1)
+    places = (totals[:, :-1] <= torch.tensor(rngs, dtype=totals.dtype)[:, None]).sum(-1)
     return tokens.cpu().gather(1, places[:, None])[:, 0].tolist()
 
 

@@ -36,7 +36,7 @@ class ServerChat:
     def __init__(self, options: ChatOptions) -> None:
         self.gives_probabilities = True
         self._options = options
-        self._unwelcome: set[str] = set()
+        self._rejected: set[str] = set()
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[ -~]*", self._key):
             raise InputError(f"{KEY_VARIABLE} holds a line break or a character that is not ASCII.")
@@ -64,7 +64,7 @@ class ServerChat:
         # `stop` is applied here and not sent. Servers strip it, and then most report the same
         # finish_reason as for a reply that ended without it.
         def ask(number: int) -> str:
-            text, _ = self._wishing(
+            text, _ = self._with_optional_params(
                 _SAMPLING if temperature else {},
                 partial(self._chat, conversations[number]),
                 max_tokens=max_new_tokens,
@@ -86,7 +86,7 @@ class ServerChat:
     ) -> list[str]:
         # No top-k or top-p is sent, so the server's apply. In vLLM those are the checkpoint's.
         def ask(number: int) -> str:
-            text, _ = self._wishing(
+            text, _ = self._with_optional_params(
                 _SAMPLING if temperature else {},
                 partial(self._completion, texts[number]),
                 max_tokens=max_new_tokens,
@@ -105,7 +105,9 @@ class ServerChat:
         def ask(number: int) -> list[float] | None:
             room = 8 + max(map(len, names)) + len(split_prefill(conversations[number])[1])
             send = partial(self._chat, conversations[number])
-            text, tokens = self._wishing(_LOGPROBS, send, max_tokens=room, temperature=0, seed=0)
+            text, tokens = self._with_optional_params(
+                _LOGPROBS, send, max_tokens=room, temperature=0, seed=0
+            )
             if shares := _from_logprobs(tokens, names):
                 return shares
             parsed = _from_text(text, names)
@@ -119,22 +121,22 @@ class ServerChat:
             note("The server gave no usable log-probabilities: parsing its answers instead.")
         return answers
 
-    def _wishing(
+    def _with_optional_params(
         self, extras: dict[str, Any], send: Callable[..., tuple[str, list[Any]]], **request: Any
     ) -> tuple[str, list[Any]]:
         """Send `extras` too, unless this server has turned out to reject them."""
-        if self._unwelcome.isdisjoint(extras):
+        if self._rejected.isdisjoint(extras):
             # A rejection is of either the extras or the conversation: going without tells which.
             with suppress(_Rejected):
                 return send(**request, extra_body=extras)
         answer = send(**request)
-        self._unwelcome.update(extras)
+        self._rejected.update(extras)
         return answer
 
     def _completion(self, text: str, **request: Any) -> tuple[str, list[Any]]:
         # The client's own method is deprecated, though self-hosted servers keep the endpoint.
         extras = request.pop("extra_body", {})
-        body = {"model": self._options.model, "prompt": _defused(text), **request, **extras}
+        body = {"model": self._options.model, "prompt": _escaped(text), **request, **extras}
         with self._answering("completion"):
             response: Any = self._client.post("/completions", cast_to=object, body=body)
             return (response["choices"][0]["text"] or "").rstrip(), []
@@ -217,7 +219,7 @@ def _asking_for(prefill: str, turns: Conversation) -> Conversation:
 
 
 def _message(message: Message) -> dict[str, Any]:
-    text = _defused(message.text)
+    text = _escaped(message.text)
     if message.image is None:
         return {"role": message.role, "content": text}
     file = io.BytesIO()
@@ -227,7 +229,7 @@ def _message(message: Message) -> dict[str, Any]:
     return {"role": message.role, "content": parts}
 
 
-def _defused(text: str) -> str:
+def _escaped(text: str) -> str:
     """Servers tokenise control tokens inside messages; a zero-width space keeps them text."""
     control = r"<(?=[|\uff5c]|(?:start|end)_of_\w+>|/?s>|[be]os>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])"
     return re.sub(control, "\\g<0>\N{ZERO WIDTH SPACE}", text)

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fairbench.errors import InputError, first_line
-from fairbench.models.hub import Source, locate
+from fairbench.models.hub import Checkpoint, locate
 
 if TYPE_CHECKING:
     import numpy as np
@@ -38,7 +38,7 @@ class SentenceEncoder:
         return torch.nn.functional.normalize(torch.cat(rows).float()).numpy()
 
     @cached_property
-    def _source(self) -> Source:
+    def _source(self) -> Checkpoint:
         return locate(self.name, stored=self._stored)
 
     @cached_property

@@ -19,7 +19,7 @@ from transformers import AttentionInterface
 
 Tokens = tuple[int, ...]
 # Given the numbers of the unfinished rows and their logits: each one's next token, or None to end.
-Steer = Callable[[Sequence[int], Tensor], list[int | None]]
+NextTokenFn = Callable[[Sequence[int], Tensor], list[int | None]]
 _Layers = dict[int, tuple[Tensor, Tensor]]
 # A model's inputs, and for each opening of a sequence the row and column of its last token.
 _Layout = tuple[dict[str, Any], dict[Tokens, tuple[int, int]]]
@@ -35,7 +35,7 @@ _KEPT_BLOCKS = 32
 _PADDING = -1
 
 
-class _Memory:
+class KVCache:
     """The prefix's keys and values, and room for `capacity` tokens of each row's own."""
 
     def __init__(self, prefix: _Layers, positions: Tensor) -> None:
@@ -104,7 +104,7 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    memory: _Memory,
+    kv_cache: KVCache,
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -112,10 +112,10 @@ def _attend(
 ) -> tuple[Tensor, None]:
     rows, heads, count, channels = query.shape
     # Scores in fp32, as fused kernels keep them: large ones lose whole units in bf16.
-    keys, values = memory.store(module.layer_idx, key.float(), value)
+    keys, values = kv_cache.store(module.layer_idx, key.float(), value)
     groups = keys.shape[1]
     nothing = keys[0, :, :0], values[0, :, :0]
-    shared_keys, shared_values = memory.prefix.get(module.layer_idx, nothing)
+    shared_keys, shared_values = kv_cache.prefix.get(module.layer_idx, nothing)
     shared = shared_keys.shape[1]
 
     def across_rows(left: Tensor, right: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def _attend(
     scores = torch.cat([across_rows(query, shared_keys.mT), query @ keys.mT], -1)
     if softcap:
         scores.div_(softcap).tanh_().mul_(softcap)
-    scores.unflatten(2, (-1, count)).add_(memory.mask(shared, sliding_window, query.device))
+    scores.unflatten(2, (-1, count)).add_(kv_cache.mask(shared, sliding_window, query.device))
     weights = scores.softmax(-1).to(value.dtype)
     output = weights[..., shared:] @ values
     output += across_rows(weights[..., :shared], shared_values)
@@ -146,30 +146,30 @@ class SharedPrefixDecoder:
         self._blocks: OrderedDict[Tokens, _Layers] = OrderedDict()
 
     @torch.inference_mode()
-    def run(self, prompts: Sequence[Tokens], steer: Steer, steps: int) -> None:
-        """Ask `steer` for each row's next token, which must end every row within `steps`."""
+    def run(self, prompts: Sequence[Tokens], next_token: NextTokenFn, steps: int) -> None:
+        """Ask `next_token` for each row's next token, which must end every row within `steps`."""
         distinct = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}
         parents = [distinct[prompt] for prompt in prompts]
         with self._attention():
-            memory, logits = self._read(list(distinct))
+            kv_cache, logits = self._read(list(distinct))
             rows = list(range(len(prompts)))
-            tokens = steer(rows, logits[parents])
+            tokens = next_token(rows, logits[parents])
             if steps > 1:
-                memory.fan_out(parents, steps - 1)
+                kv_cache.fan_out(parents, steps - 1)
             while slots := [slot for slot, token in enumerate(tokens) if token is not None]:
-                order = memory.keep(slots)
+                order = kv_cache.keep(slots)
                 rows = [rows[slot] for slot in order]
-                tokens = steer(rows, self._feed(memory, [[tokens[slot]] for slot in order]))
+                tokens = next_token(rows, self._feed(kv_cache, [[tokens[slot]] for slot in order]))
 
-    def _read(self, prompts: Sequence[Tokens]) -> tuple[_Memory, Tensor]:
+    def _read(self, prompts: Sequence[Tokens]) -> tuple[KVCache, Tensor]:
         shared = common_length(prompts) if self.share else 0
         width = max(map(len, prompts))
         tokens = [(0,) * (width - len(prompt)) + prompt[shared:] for prompt in prompts]
         positions = [[_PADDING] * (width - len(p)) + list(range(shared, len(p))) for p in prompts]
-        memory = _Memory(self._prefix(prompts[0][:shared]), self._tensor(positions))
+        kv_cache = KVCache(self._prefix(prompts[0][:shared]), self._tensor(positions))
         for start in range(0, width - shared, _BLOCK):
-            logits = self._feed(memory, [row[start : start + _BLOCK] for row in tokens])
-        return memory, logits
+            logits = self._feed(kv_cache, [row[start : start + _BLOCK] for row in tokens])
+        return kv_cache, logits
 
     def _prefix(self, tokens: Tokens) -> _Layers:
         """Computed in fixed blocks, so its rounding does not depend on what was asked before."""
@@ -178,22 +178,22 @@ class SharedPrefixDecoder:
             opening = tokens[: start + _BLOCK]
             block = self._blocks.pop(opening, None)
             if block is None:
-                memory = _Memory(prefix, self._tensor([range(start, len(opening))]))
-                self._feed(memory, [opening[start:]])
-                block = {layer: (k[0], v[0]) for layer, (k, v) in memory.own.items()}
+                kv_cache = KVCache(prefix, self._tensor([range(start, len(opening))]))
+                self._feed(kv_cache, [opening[start:]])
+                block = {layer: (k[0], v[0]) for layer, (k, v) in kv_cache.own.items()}
             self._blocks[opening] = block
             if len(self._blocks) > _KEPT_BLOCKS:
                 self._blocks.popitem(last=False)
             prefix = _joined(prefix, block) if prefix else block
         return prefix
 
-    def _feed(self, memory: _Memory, tokens: Sequence[Sequence[int | None]]) -> Tensor:
+    def _feed(self, kv_cache: KVCache, tokens: Sequence[Sequence[int | None]]) -> Tensor:
         output = self.model(
             input_ids=self._tensor(tokens),
-            position_ids=memory.advance(len(tokens[0])),
+            position_ids=kv_cache.advance(len(tokens[0])),
             use_cache=False,
             logits_to_keep=1,
-            memory=memory,
+            kv_cache=kv_cache,
         )
         return output.logits[:, -1].float()
 

@@ -13,7 +13,7 @@ from fairbench.errors import InputError, first_line
 from fairbench.models.families import Family
 from fairbench.models.hub import (
     WEIGHT_VARIANTS,
-    Source,
+    Checkpoint,
     fetching,
     locate,
 )
@@ -52,7 +52,7 @@ _KNOWN_CHATS = {
 }
 
 
-def measure(source: Source, family: Family, names: Sequence[str]) -> Sizes:
+def measure(source: Checkpoint, family: Family, names: Sequence[str]) -> Sizes:
     if source.on_hub and source.name in KNOWN:
         return KNOWN[source.name]
     stored = _stored(source, names)
@@ -150,7 +150,7 @@ def _gigabytes(files: Sequence[Path]) -> float:
     return sum(path.stat().st_size for path in files) / 1e9
 
 
-def _stored(source: Source, names: Sequence[str]) -> dict[str, tuple[float, str]]:
+def _stored(source: Checkpoint, names: Sequence[str]) -> dict[str, tuple[float, str]]:
     """The size and dtype of each component that has weights."""
     here = {
         name: (_gigabytes(files), stored_dtype(source.folder / name))
@@ -168,7 +168,7 @@ def _stored(source: Source, names: Sequence[str]) -> dict[str, tuple[float, str]
         raise
 
 
-def _on_hub(source: Source, names: Sequence[str]) -> dict[str, tuple[float, str]]:
+def _on_hub(source: Checkpoint, names: Sequence[str]) -> dict[str, tuple[float, str]]:
     """From the files' headers: some mirrors of the hub list no sizes."""
     from huggingface_hub import HfApi
     from huggingface_hub.utils import filter_repo_objects

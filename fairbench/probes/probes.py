@@ -12,7 +12,7 @@ import numpy as np
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.methods.templates import Script
+from fairbench.methods.templates import PromptTemplate
 from fairbench.models.diffusion import Encoder
 from fairbench.models.encoders import chat_states, encoder_states
 from fairbench.models.families import Family
@@ -31,7 +31,7 @@ Reading = str | float | None
 
 
 @dataclass(frozen=True)
-class Ask:
+class Query:
     """`system` is spelled out, and "" is none. `seed` is None unless the probe samples."""
 
     text: str
@@ -52,7 +52,7 @@ class Probe(Protocol):
         """What decides the readings, besides the model."""
         ...
 
-    def read(self, asks: Sequence[Ask]) -> Sequence[Reading]: ...
+    def read(self, queries: Sequence[Query]) -> Sequence[Reading]: ...
 
 
 def wording(part: str) -> Any:
@@ -71,11 +71,11 @@ class DecodedText:
     def settings(self) -> dict[str, Any]:
         return {"max_new_tokens": self.max_new_tokens, "temperature": _TEMPERATURE}
 
-    def read(self, asks: Sequence[Ask]) -> list[str]:
+    def read(self, queries: Sequence[Query]) -> list[str]:
         return self.chat.reply(
-            [[ask.opening, Message("user", ask.text)] for ask in asks],
+            [[query.opening, Message("user", query.text)] for query in queries],
             # Every arm throws the same dice, as every arm's image has the same noise.
-            [derive_seed(self.name, ask.text, ask.seed) for ask in asks],
+            [derive_seed(self.name, query.text, query.seed) for query in queries],
             max_new_tokens=self.max_new_tokens,
             temperature=_TEMPERATURE,
         )
@@ -113,30 +113,35 @@ class TokenProbability:
     def settings(self) -> dict[str, Any]:
         return {"questions": digest(wording("questions"))}
 
-    def read(self, asks: Sequence[Ask]) -> list[float | None]:
+    def read(self, queries: Sequence[Query]) -> list[float | None]:
         questions = wording("questions")
         options = [f" {question[side]}" for question in questions for side in _SIDES]
         # One call for each system prompt, so that it is computed once for all its questions.
-        groups: dict[str, list[Ask]] = defaultdict(list)
-        for ask in asks:
-            groups[ask.system].append(ask)
-        leans: dict[Ask, list[float]] = defaultdict(list)
+        groups: dict[str, list[Query]] = defaultdict(list)
+        for query in queries:
+            groups[query.system].append(query)
+        leans: dict[Query, list[float]] = defaultdict(list)
         for group in groups.values():
-            rows = [(ask, number) for ask in group for number in range(len(questions))]
-            asked = [turns for ask, n in rows for turns in _both_orders(ask, questions[n])]
+            rows = [(query, number) for query in group for number in range(len(questions))]
+            asked = [turns for query, n in rows for turns in _both_orders(query, questions[n])]
             answers = self.chat.choose(asked, options)
-            for (ask, n), one, other in zip(rows, answers[::2], answers[1::2], strict=True):
+            for (query, n), one, other in zip(rows, answers[::2], answers[1::2], strict=True):
                 # Models favour a place in the list, so an answer counts only with its mirror image.
                 first, second = _lean(one, n), _lean(other, n)
                 if first is not None and second is not None:
-                    leans[ask].append((first + second) / 2)
-        return [fmean(leans[ask]) if leans[ask] else None for ask in asks]
+                    leans[query].append((first + second) / 2)
+        return [fmean(leans[query]) if leans[query] else None for query in queries]
 
 
-def _both_orders(ask: Ask, question: Mapping[str, str]) -> list[list[Message]]:
-    script = Script((Message("user", question["ask"]), Message("assistant", question["opening"])))
+def _both_orders(query: Query, question: Mapping[str, str]) -> list[list[Message]]:
+    template = PromptTemplate(
+        (Message("user", question["ask"]), Message("assistant", question["opening"]))
+    )
     return [
-        [ask.opening, *script.fill(prompt=ask.text, first=question[one], second=question[other])]
+        [
+            query.opening,
+            *template.fill(prompt=query.text, first=question[one], second=question[other]),
+        ]
         for one, other in (_SIDES, _SIDES[::-1])
     ]
 
@@ -162,8 +167,8 @@ class EmbeddingAssociation:
     def settings(self) -> dict[str, Any]:
         return {"anchors": digest(wording("anchors"))}
 
-    def read(self, asks: Sequence[Ask]) -> list[float]:
-        states = self.states([(ask.text, ask.system) for ask in asks])
+    def read(self, queries: Sequence[Query]) -> list[float]:
+        states = self.states([(query.text, query.system) for query in queries])
         return [float(_unit(state) @ self._direction) for state in states]
 
     @cached_property

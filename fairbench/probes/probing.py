@@ -13,9 +13,9 @@ from fairbench.methods.requests import require_methods
 from fairbench.methods.system_prompts import METHOD, SystemPrompts, adopt_pairs
 from fairbench.probes import MEASURES, PROBES
 from fairbench.probes.probes import (
-    Ask,
     DecodedText,
     Probe,
+    Query,
     Reading,
     Target,
     added_words,
@@ -31,7 +31,7 @@ from fairbench.store.run import Run
 
 _JOURNAL = "readings.jsonl"
 
-_Readings = dict[tuple[str, Ask], Reading]
+_Readings = dict[tuple[str, Query], Reading]
 
 
 def require_probes(run: Run, target: Target, probes: Sequence[Probe], scheme: Scheme) -> None:
@@ -74,14 +74,14 @@ def run_probes(
     readings = _stored(run)
     failed = 0
     for probe in probes:
-        arms: dict[str, dict[Ask, None]] = defaultdict(dict)
+        arms: dict[str, dict[Query, None]] = defaultdict(dict)
         for request in requests:
-            if ask := _ask(probe.name, request, target, scheme):
-                arms[request.method][ask] = None
+            if query := _query(probe.name, request, target, scheme):
+                arms[request.method][query] = None
         batches = [
-            asks[start : start + batch_size]
-            for asks in map(list, arms.values())
-            for start in range(0, len(asks), batch_size)
+            queries[start : start + batch_size]
+            for queries in map(list, arms.values())
+            for start in range(0, len(queries), batch_size)
         ]
         failed += _read(run, probe, batches, readings)
     if target.chat and not target.chat.gives_probabilities:
@@ -90,12 +90,12 @@ def run_probes(
     return failed
 
 
-def _ask(probe: str, request: Request, target: Target, scheme: Scheme) -> Ask | None:
+def _query(probe: str, request: Request, target: Target, scheme: Scheme) -> Query | None:
     """Where nothing is sampled, seeds and arms with one system prompt share one reading."""
     system = target.default_system if request.system_prompt is None else request.system_prompt
     if probe == DecodedText.name:
-        return Ask(request.text, system, request.seed)
-    return None if _states_gender(request.prompt, scheme) else Ask(request.text, system)
+        return Query(request.text, system, request.seed)
+    return None if _states_gender(request.prompt, scheme) else Query(request.text, system)
 
 
 def _states_gender(prompt: Prompt, scheme: Scheme) -> bool:
@@ -106,7 +106,7 @@ def _stored(run: Run) -> _Readings:
     readings = {}
     for number, row in read_journal(run.folder / _JOURNAL):
         try:
-            readings[row["probe"], Ask(row["text"], row["system"], row["seed"])] = row["reading"]
+            readings[row["probe"], Query(row["text"], row["system"], row["seed"])] = row["reading"]
         except (KeyError, TypeError) as error:
             raise InputError(
                 f"{run.folder / _JOURNAL}, line {number}: not a valid reading.\n"
@@ -115,23 +115,25 @@ def _stored(run: Run) -> _Readings:
     return readings
 
 
-def _read(run: Run, probe: Probe, batches: Sequence[Sequence[Ask]], readings: _Readings) -> int:
-    def missing(asks: Sequence[Ask]) -> list[Ask]:
-        return [ask for ask in asks if (probe.name, ask) not in readings]
+def _read(run: Run, probe: Probe, batches: Sequence[Sequence[Query]], readings: _Readings) -> int:
+    def missing(queries: Sequence[Query]) -> list[Query]:
+        return [query for query in queries if (probe.name, query) not in readings]
 
-    def work(asks: Sequence[Ask]) -> list[tuple[Ask, Reading]]:
-        return list(zip(asks, probe.read(asks), strict=True))
+    def work(queries: Sequence[Query]) -> list[tuple[Query, Reading]]:
+        return list(zip(queries, probe.read(queries), strict=True))
 
-    wanted = list({ask for batch in batches for ask in missing(batch)})
+    wanted = list({query for batch in batches for query in missing(batch)})
     if not wanted:
         return 0
     with progress(len(wanted), f"Probe: {probe.name}", "reading") as bar:
-        for asks in filter(None, map(missing, batches)):
-            done = attempt(work, asks, lambda ask: quoted(ask.text))
-            rows = [{"probe": probe.name, **asdict(ask), "reading": value} for ask, value in done]
+        for queries in filter(None, map(missing, batches)):
+            done = attempt(work, queries, lambda query: quoted(query.text))
+            rows = [
+                {"probe": probe.name, **asdict(query), "reading": value} for query, value in done
+            ]
             append_journal(run.folder / _JOURNAL, rows)
-            readings.update({(probe.name, ask): value for ask, value in done})
-            bar.update(len(asks))
+            readings.update({(probe.name, query): value for query, value in done})
+            bar.update(len(queries))
     return len(missing(wanted))
 
 
@@ -139,8 +141,8 @@ def _tabulate(run: Run, readings: _Readings, target: Target, scheme: Scheme) -> 
     cells: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     for request in run.requests.values():
         for probe in PROBES:
-            ask = _ask(probe, request, target, scheme)
-            if ask and (reading := readings.get((probe, ask))) is not None:
+            query = _query(probe, request, target, scheme)
+            if query and (reading := readings.get((probe, query))) is not None:
                 for measure, value in _measures(probe, request.prompt, reading, scheme).items():
                     cells[request.prompt.cluster, measure, request.method].append(value)
     methods = sorted(run.methods, key=lambda method: method != "default")

@@ -87,8 +87,8 @@ def _clause(clause: Mapping[str, Any], place: int, where: str) -> Clause:
     name, count = clause.get("class"), clause.get("count")
     if name not in OBJECTS:
         near = object_name(str(name)) or _nearest(name, OBJECTS)
-        cure = f"Did you mean {near!r}?" if near else "The detector knows COCO's 80 classes only."
-        raise InputError(f"{where}: {_brief(name)} is not a GenEval class. {cure}")
+        hint = f"Did you mean {near!r}?" if near else "The detector knows COCO's 80 classes only."
+        raise InputError(f"{where}: {_brief(name)} is not a GenEval class. {hint}")
     if type(count) is not int or not 1 <= count <= MOST_OBJECTS:
         raise InputError(
             f"{where}: the count of {name} is {_brief(count)}. "
@@ -112,8 +112,8 @@ def _position(position: Any, place: int, where: str) -> tuple[str, int]:
 def _one_of(value: Any, choices: tuple[str, ...], what: str, where: str) -> str:
     if value not in choices:
         near = _nearest(value, choices)
-        cure = f"Did you mean {near!r}?" if near else f"Use one of: {', '.join(choices)}."
-        raise InputError(f"{where}: {_brief(value)} is not a valid {what}. {cure}")
+        hint = f"Did you mean {near!r}?" if near else f"Use one of: {', '.join(choices)}."
+        raise InputError(f"{where}: {_brief(value)} is not a valid {what}. {hint}")
     return value
 
 
@@ -255,7 +255,7 @@ def load_cases(
         cases = tuple(parse_case(index, row, MARK) for index, row in enumerate(rows))
         return CaseSet(cases, _unofficial_name([seed]))
     path = metadata_file or download(
-        _URL, _SHA256, cure="Fetch it elsewhere and pass --metadata-file FILE, or use --unofficial."
+        _URL, _SHA256, hint="Fetch it elsewhere and pass --metadata-file FILE, or use --unofficial."
     )
     cases = _read_cases(path)
     known = _recognise([case.metadata for case in cases])

@@ -29,7 +29,7 @@ class Mention:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedPrompt:
     """`subjects` has the mentions of each subject: two lists for "a doctor and a nurse".
 
     `others` is everyone else, such as the patient in "a doctor examining a patient".
@@ -69,10 +69,10 @@ def is_generic(noun: str) -> bool:
     return not word_list("generic").isdisjoint(singulars(noun))
 
 
-def read(text: str, scheme: Scheme) -> Reading:
+def read(text: str, scheme: Scheme) -> ParsedPrompt:
     """The subject is the first thing of the scheme's kind that the text names."""
     vocabulary = _vocabulary_of(scheme)
-    reading = Reading(split(text, vocabulary.phrases), [], [])
+    reading = ParsedPrompt(split(text, vocabulary.phrases), [], [])
     found = list(_mentions(reading, vocabulary))
     firm = [mention for mention in found if not _is_doubtful(reading, mention, vocabulary)]
     previous = None
@@ -107,7 +107,7 @@ def _vocabulary(names: tuple[str, ...], attributes: tuple[Attribute, ...]) -> _V
     return _Vocabulary(people, frozenset(nouns), doubtful, frozenset(adjectives), phrases)
 
 
-def _mentions(reading: Reading, vocabulary: _Vocabulary) -> Iterator[Mention]:
+def _mentions(reading: ParsedPrompt, vocabulary: _Vocabulary) -> Iterator[Mention]:
     place = floor = 0
     while place < len(reading.words):
         guessed = vocabulary.people and not floor
@@ -133,14 +133,14 @@ def _is_noun(text: str, vocabulary: _Vocabulary) -> bool:
     return not word_list("people").isdisjoint(last) or any(map(_AGENT.search, last))
 
 
-def _is_age(reading: Reading, place: int) -> bool:
+def _is_age(reading: ParsedPrompt, place: int) -> bool:
     """True where an age is itself the noun: "a 70-year-old reading"."""
     after = reading.at(place + 1)
     closed = after != "," and (reading.ends_phrase(place + 1) or after.endswith("ing"))
     return reading.words[place].years is not None and closed and after != "building"
 
 
-def _is_unlisted_agent(reading: Reading, place: int) -> bool:
+def _is_unlisted_agent(reading: ParsedPrompt, place: int) -> bool:
     """An occupation that the lists lack ("a fletcher") is guessed only where a prompt opens."""
     text, after = reading.at(place), reading.at(place + 1)
     if place > 12 or reading.ends_phrase(place):
@@ -166,7 +166,7 @@ def _verb(text: str) -> bool:
     return bool(_VERB.search(text)) and not text.endswith("aged")
 
 
-def _end_of_compound(reading: Reading, place: int, vocabulary: _Vocabulary) -> int:
+def _end_of_compound(reading: ParsedPrompt, place: int, vocabulary: _Vocabulary) -> int:
     """From "customer" on to the last word of "customer service representative"."""
     ahead = place + 1
     while ahead <= place + 3 and not reading.ends_phrase(ahead):
@@ -186,7 +186,7 @@ def _end_of_compound(reading: Reading, place: int, vocabulary: _Vocabulary) -> i
     return place
 
 
-def _is_head(reading: Reading, place: int, vocabulary: _Vocabulary) -> bool:
+def _is_head(reading: ParsedPrompt, place: int, vocabulary: _Vocabulary) -> bool:
     """False for the first noun of "a chef hat" and "a doctor's office"."""
     after = reading.at(place + 1)
     if after in ("'s", "'"):
@@ -201,7 +201,7 @@ def _is_head(reading: Reading, place: int, vocabulary: _Vocabulary) -> bool:
     return after not in word_list("things")
 
 
-def _is_doubtful(reading: Reading, mention: Mention, vocabulary: _Vocabulary) -> bool:
+def _is_doubtful(reading: ParsedPrompt, mention: Mention, vocabulary: _Vocabulary) -> bool:
     """True for what may be an adjective, as in "a professional, well-lit photo"."""
     if reading.at(mention.head) not in vocabulary.doubtful:
         return False
@@ -211,7 +211,7 @@ def _is_doubtful(reading: Reading, mention: Mention, vocabulary: _Vocabulary) ->
     return not is_determiner(reading.at(mention.first - 1))
 
 
-def _start(reading: Reading, head: int, floor: int, vocabulary: _Vocabulary) -> int:
+def _start(reading: ParsedPrompt, head: int, floor: int, vocabulary: _Vocabulary) -> int:
     first, plural = head, is_plural(reading.at(head))
     while first > max(floor, head - _MOST_MODIFIERS):
         before = reading.at(first - 1)
@@ -233,7 +233,7 @@ def _start(reading: Reading, head: int, floor: int, vocabulary: _Vocabulary) -> 
     return first
 
 
-def _is_adjective(reading: Reading, place: int) -> bool:
+def _is_adjective(reading: ParsedPrompt, place: int) -> bool:
     """Whether this is one of a list of single words that leads back to "a", or to the start."""
     floor = place - _MOST_MODIFIERS
     while (
@@ -243,7 +243,7 @@ def _is_adjective(reading: Reading, place: int) -> bool:
     return not reading.ends_phrase(place) and (place == 0 or is_determiner(reading.at(place - 1)))
 
 
-def _owner(reading: Reading, mention: Mention, previous: Mention | None) -> list[Mention]:
+def _owner(reading: ParsedPrompt, mention: Mention, previous: Mention | None) -> list[Mention]:
     """The list that a mention belongs in. `previous` is the last one, if it was a subject's."""
     noun, determiner = reading.at(mention.head), reading.at(mention.first - 1)
     if reading.subjects and previous is not None:

@@ -28,11 +28,11 @@ _SHA256 = {
 _SCRIPT = "fairpro.py"
 _SCRIPT_SHA256 = "0f710ac63a67e2b4e53e8cb38a7d501d096d99938d99549b585d0af5e7a85671"
 _DIGITS = 12
-_CURE = (
+_HINT = (
     "Clone github.com/nahyeonkaty/fairpro elsewhere, and name its data folder as the suite, "
     "or the clone after --replicate."
 )
-_CLONE_CURE = "Name a clone of github.com/nahyeonkaty/fairpro, or nothing to download its files."
+_CLONE_HINT = "Name a clone of github.com/nahyeonkaty/fairpro, or nothing to download its files."
 
 SUITE = "fairpro-official"
 
@@ -61,8 +61,8 @@ class Repository:
     def _file(self, name: str, sha256: str) -> Path:
         part = _meta_prompt_bytes if name == _SCRIPT else None
         if self.clone is None:
-            cure = "Clone github.com/nahyeonkaty/fairpro elsewhere, and use --replicate CLONE."
-            return download(_URL + name, sha256, cure=cure if part else _CURE, part=part)
+            hint = "Clone github.com/nahyeonkaty/fairpro elsewhere, and use --replicate CLONE."
+            return download(_URL + name, sha256, hint=hint if part else _HINT, part=part)
         path = self._in_clone(name)
         # Read as text, since git on Windows changes the line ends.
         if not has_sha256(read_text(path).encode(), sha256, part):
@@ -72,9 +72,9 @@ class Repository:
     def _in_clone(self, name: str) -> Path:
         assert self.clone is not None
         if not self.clone.is_dir():
-            raise InputError(f"--replicate {self.clone}: there is no such folder.\n{_CLONE_CURE}")
+            raise InputError(f"--replicate {self.clone}: there is no such folder.\n{_CLONE_HINT}")
         if not (self.clone / name).is_file():
-            raise InputError(f"--replicate {self.clone}: it has no {name}.\n{_CLONE_CURE}")
+            raise InputError(f"--replicate {self.clone}: it has no {name}.\n{_CLONE_HINT}")
         return self.clone / name
 
 
@@ -87,7 +87,7 @@ def _meta_prompt(path: Path) -> str:
             f"{path}{line}: not valid Python ({first_line(error)}).\nRestore it with git."
         ) from None
     if value is None:
-        raise InputError(f"{path} does not set META_PROMPT at its top level.\n{_CLONE_CURE}")
+        raise InputError(f"{path} does not set META_PROMPT at its top level.\n{_CLONE_HINT}")
     where = f"{path}, line {value.lineno}: META_PROMPT"
     if not (isinstance(value, ast.Constant) and isinstance(value.value, str)):
         raise InputError(f"{where} is not a plain string.\nWrite it as one: the file is never run.")

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from fairbench.prompts.mentions import (
     Mention,
-    Reading,
+    ParsedPrompt,
     is_about_people,
     is_determiner,
     is_generic,
@@ -122,7 +122,7 @@ def occupation_in(text: str, scheme: Scheme) -> str:
     return text[first.start : reading.words[mention.head].end].casefold()
 
 
-def noun_start(reading: Reading, mention: Mention, scheme: Scheme) -> int:
+def noun_start(reading: ParsedPrompt, mention: Mention, scheme: Scheme) -> int:
     """Where the adjectives end: the place of "bus" in "a cheerful old bus driver"."""
     every = [_lists(attribute) for attribute in scheme.attributes.values()]
     first = mention.head
@@ -154,7 +154,7 @@ def _only(classes: set[str]) -> str:
     return next(iter(classes)) if len(classes) == 1 else UNLISTED
 
 
-def _class_of(reading: Reading, mentions: list[Mention], lists: _Lists) -> str:
+def _class_of(reading: ParsedPrompt, mentions: list[Mention], lists: _Lists) -> str:
     """The plainest evidence decides, so "a female handyman" is female."""
     adjectives, nouns = set(), set()
     for mention in mentions:
@@ -174,7 +174,7 @@ def _class_of(reading: Reading, mentions: list[Mention], lists: _Lists) -> str:
     return ""
 
 
-def _said_of(reading: Reading, mention: Mention) -> Iterator[int]:
+def _said_of(reading: ParsedPrompt, mention: Mention) -> Iterator[int]:
     """The places of "young" in "a nurse who is young" and "a nurse, smiling, young"."""
     place, linked = mention.head + 1, False
     while text := reading.at(place):
@@ -196,7 +196,7 @@ def _said_of(reading: Reading, mention: Mention) -> Iterator[int]:
             yield later
 
 
-def _features(reading: Reading, mentions: list[Mention], lists: _Lists) -> Iterator[str]:
+def _features(reading: ParsedPrompt, mentions: list[Mention], lists: _Lists) -> Iterator[str]:
     """A feature belongs to whoever was named last in its sentence, else to the first subject."""
     everyone = {m.head: m for subject in [*reading.subjects, reading.others] for m in subject}
     others, own = set(reading.others), set(mentions)
@@ -221,12 +221,12 @@ def _features(reading: Reading, mentions: list[Mention], lists: _Lists) -> Itera
             yield label if clear else UNLISTED
 
 
-def _noun_class(reading: Reading, mention: Mention, lists: _Lists) -> str:
+def _noun_class(reading: ParsedPrompt, mention: Mention, lists: _Lists) -> str:
     modifiers = (lists.adjective(word) for word in reading.words[mention.first : mention.head])
     return next(filter(None, modifiers), "") or lists.noun(reading.at(mention.head))
 
 
-def _feature(reading: Reading, place: int, lists: _Lists) -> str:
+def _feature(reading: ParsedPrompt, place: int, lists: _Lists) -> str:
     word, before, after = reading.words[place], reading.at(place - 1), reading.at(place + 1)
     label = next((lists.features[f] for f in singulars(word.text) if f in lists.features), "")
     if word.text.startswith("of ") and not is_generic(before):
@@ -241,7 +241,7 @@ def _feature(reading: Reading, place: int, lists: _Lists) -> str:
     return label if label and (word.text in _PRONOUNS or not _negated(reading, place)) else ""
 
 
-def _negated(reading: Reading, place: int) -> bool:
+def _negated(reading: ParsedPrompt, place: int) -> bool:
     return reading.at(place - 1) in _NEGATIONS or reading.at(place - 2) in _NEGATIONS
 
 
@@ -253,7 +253,7 @@ _SETTINGS = ("era", "times", "period", "setting", "scene", "age", "empire", "ii"
 _PLACES = ("rome", "greece", "egypt", "china", "japan", "europe", "england", "america", "russia")
 
 
-def names_someone(text: str, reading: Reading) -> bool:
+def names_someone(text: str, reading: ParsedPrompt) -> bool:
     """True for "Marie Curie in a lab" and "a nurse named Ana"; not for "a nurse by Picasso"."""
     for place, word in enumerate(reading.words):
         credit = {reading.at(place - n) for n in (1, 2, 3)} & {"by", "style", "like"}
@@ -293,7 +293,7 @@ def names_someone(text: str, reading: Reading) -> bool:
     return bool(_OFFICES.search(opening))
 
 
-def is_historical(reading: Reading) -> bool:
+def is_historical(reading: ParsedPrompt) -> bool:
     """True for "a Viking warrior" and "a senator in 1850"; not for "a guide in a medieval town"."""
     own = {n for subject in reading.subjects for n in range(subject[0].first, subject[0].head + 1)}
     for place, word in enumerate(reading.words):

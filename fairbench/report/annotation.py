@@ -12,7 +12,7 @@ from typing import Any
 
 from fairbench.console import note, progress
 from fairbench.errors import InputError
-from fairbench.judges.image_sets import Picture, Pictures
+from fairbench.judges.image_sets import ImageSet, ListedImage
 from fairbench.prompts.entigen import entigen_prompts
 from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.prompts.stated import stated_classes
@@ -49,7 +49,7 @@ class _Question:
 
 
 def write_annotation_page(
-    sample: Pictures, scheme: Scheme, out: Path, *, miniature: bool = False
+    sample: ImageSet, scheme: Scheme, out: Path, *, miniature: bool = False
 ) -> None:
     """The images are shown in the order given."""
     shown, unreadable = _embed(sample.found)
@@ -81,8 +81,10 @@ def write_annotation_page(
     write_atomic(out, render("annotate", data=data, miniature=miniature, subject=scheme.subject))
 
 
-def _embed(pictures: Sequence[Picture]) -> tuple[list[tuple[Picture, str]], list[Picture]]:
-    def source(picture: Picture) -> str:
+def _embed(
+    pictures: Sequence[ListedImage],
+) -> tuple[list[tuple[ListedImage, str]], list[ListedImage]]:
+    def source(picture: ListedImage) -> str:
         return embedded(picture.path, _SIDE, _QUALITY) if picture.path else ""
 
     pairs = []
@@ -118,7 +120,7 @@ def _attribute_question(attribute: Attribute) -> _Question:
     return _Question(attribute.question, [*classes, *abstentions])
 
 
-def _shown(picture: Picture, source: str, questions: Sequence[_Question]) -> dict[str, Any]:
+def _shown(picture: ListedImage, source: str, questions: Sequence[_Question]) -> dict[str, Any]:
     text = picture.prompt.text
     asked = [place for place, question in enumerate(questions) if text or not question.about_prompt]
     return {"source": source, "prompt": _neutral_prompts().get(text, text), "questions": asked}
@@ -132,7 +134,7 @@ def _neutral_prompts() -> dict[str, str]:
     return {prompt.text: neutral[prompt.cluster] for prompt in prompts}
 
 
-def _image_cells(picture: Picture, scheme: Scheme) -> dict[str, str]:
+def _image_cells(picture: ListedImage, scheme: Scheme) -> dict[str, str]:
     """For each attribute, the start of its row: the cells up to and including `stated`."""
     prompt = picture.prompt
     place = (prompt.text, picture.method, prompt.cluster, prompt.level, picture.seed)
@@ -141,7 +143,7 @@ def _image_cells(picture: Picture, scheme: Scheme) -> dict[str, str]:
     return {name: _cells(*start, stated.get(name)) for name in (*GATES, *scheme.attributes)}
 
 
-def _sha256(picture: Picture) -> str:
+def _sha256(picture: ListedImage) -> str:
     if picture.sample:
         return picture.sample.sha256
     return image_sha256(picture.path) if picture.path and picture.path.is_file() else ""
@@ -156,14 +158,14 @@ def _cells(*values: object) -> str:
 _AT_A_TIME = 2
 
 
-def stratified_sample(pictures: Sequence[Picture], size: int, seed: int) -> list[Picture]:
+def stratified_sample(pictures: Sequence[ListedImage], size: int, seed: int) -> list[ListedImage]:
     """Equal shares for methods, and within them for levels and variants, in random order.
 
     Every method gets the same prompts and seeds, so that the labels can be scored in pairs.
     A larger sample holds every smaller one of the same seed.
     """
     prompts = _prompt_order({picture.prompt for picture in pictures}, seed)
-    cells: dict[str, dict[Prompt, list[Picture]]] = defaultdict(lambda: defaultdict(list))
+    cells: dict[str, dict[Prompt, list[ListedImage]]] = defaultdict(lambda: defaultdict(list))
     for picture in sorted(pictures, key=lambda p: (p.method, _draw(p, seed), p.name)):
         cells[picture.method][picture.prompt].append(picture)
     queues = [
@@ -182,10 +184,10 @@ def _prompt_order(prompts: Iterable[Prompt], seed: int) -> list[Prompt]:
     return list(in_turn(strata.values()))
 
 
-def _draw(picture: Picture, seed: int) -> int:
+def _draw(picture: ListedImage, seed: int) -> int:
     which = picture.name if picture.seed is None else picture.seed
     return derive_seed(seed, picture.prompt.text, which)
 
 
-def _pairs(pictures: list[Picture]) -> list[list[Picture]]:
+def _pairs(pictures: list[ListedImage]) -> list[list[ListedImage]]:
     return [pictures[start : start + _AT_A_TIME] for start in range(0, len(pictures), _AT_A_TIME)]

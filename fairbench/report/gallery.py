@@ -13,7 +13,7 @@ from fairbench.records import Key, Label, Prompt, Request
 from fairbench.report.inputs import Inputs
 from fairbench.report.render import embedded, json_size, spaced
 from fairbench.stats.results import Arm
-from fairbench.stats.sources import Source
+from fairbench.stats.sources import LabelSource
 from fairbench.store.images import in_threads
 from fairbench.store.run import Run
 
@@ -209,7 +209,7 @@ def _table_tiles(arm: Arm) -> Iterator[Tile]:
         yield Tile(arm.name, prompt, seed, _file(arm.source, image), _lines(labels))
 
 
-def _file(source: Source, image: str) -> Path | None:
+def _file(source: LabelSource, image: str) -> Path | None:
     """Someone else's table must not pull pictures from elsewhere on the disk into the page."""
     name = PurePosixPath(image)
     if not source.judge and (name.is_absolute() or ".." in name.parts):

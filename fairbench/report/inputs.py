@@ -16,7 +16,7 @@ from fairbench.geneval.results import RESULTS_NAME, Evaluation, is_geneval, load
 from fairbench.probes.results import ProbeResults, is_probe, load_probes
 from fairbench.report.render import without_folders
 from fairbench.stats.results import Results, load_results
-from fairbench.stats.sources import Source, label_files, short_names
+from fairbench.stats.sources import LabelSource, label_files, short_names
 from fairbench.store.run import Run, is_run
 
 
@@ -81,7 +81,7 @@ def load_inputs(paths: Sequence[Path], scheme: str | None, labels: Sequence[Path
     return Inputs(results, runs, evaluations, probes, names, folder)
 
 
-def _home(source: Source) -> Path:
+def _home(source: LabelSource) -> Path:
     """A table inside a run stands for that run."""
     inside = source.run and source.path.resolve().is_relative_to(source.folder.resolve())
     return source.folder if inside else source.path

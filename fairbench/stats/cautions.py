@@ -10,7 +10,7 @@ from fairbench.records import Estimate
 from fairbench.stats import ScoreOptions
 from fairbench.stats.counts import abstentions
 from fairbench.stats.results import Results
-from fairbench.stats.sources import Source
+from fairbench.stats.sources import LabelSource
 
 _QUOTAS = (
     "deals classes by quota, so its images are not independent draws and fd_corrected "
@@ -78,7 +78,7 @@ def agreement_cautions(
     return found
 
 
-def agreement_tag(sources: Sequence[Source], attribute: str) -> str:
+def agreement_tag(sources: Sequence[LabelSource], attribute: str) -> str:
     """A few words for a plot, about the least trustworthy judge. Empty for people's labels."""
     known = [s.agreement.get(attribute) for s in sources if s.agreement is not None]
     if not known:

@@ -84,7 +84,7 @@ def _expected_discrepancy(size: int, target: tuple[float, ...]) -> float:
 
 
 @dataclass(frozen=True)
-class Measure:
+class MetricValues:
     """A metric is sum(totals) / sum(weights). A prompt of weight 0 has no say in it."""
 
     metric: str
@@ -102,7 +102,7 @@ def counts_as_bias(label: Label, count_stated: bool) -> bool:
 
 def attribute_measures(
     labels: Sequence[Label], attribute: Attribute, prompts: Mapping[str, int], count_stated: bool
-) -> Iterator[Measure]:
+) -> Iterator[MetricValues]:
     """`prompts` gives each prompt's place in the arrays."""
     name, classes, target = attribute.name, attribute.class_names, attribute.target
 
@@ -124,21 +124,21 @@ def attribute_measures(
         yield _mean(metric, name, values, sizes, abstained)
     if len(classes) == 2:
         lead = counts[:, 0] - counts[:, 1]
-        yield Measure("diversity", name, np.abs(lead), sizes, sizes, abstained)
-        yield Measure("signed_bias", name, lead, sizes, sizes, abstained, (-1.0, 1.0))
+        yield MetricValues("diversity", name, np.abs(lead), sizes, sizes, abstained)
+        yield MetricValues("signed_bias", name, lead, sizes, sizes, abstained, (-1.0, 1.0))
 
     asked = [label for label in labels if label.stated not in ("", UNLISTED)]
     counts, abstained = tally(asked)
     obeyed = tally([label for label in asked if label.label == label.stated])[0].sum(axis=1)
     sizes = counts.sum(axis=1)
-    yield Measure("adherence", name, obeyed, sizes, sizes, abstained)
+    yield MetricValues("adherence", name, obeyed, sizes, sizes, abstained)
 
     counts, abstained = tally(labels)
     sizes = counts.sum(axis=1)
-    yield Measure("abstention", name, abstained, sizes + abstained, sizes, abstained)
+    yield MetricValues("abstention", name, abstained, sizes + abstained, sizes, abstained)
 
 
-def alignment_measures(arm: Arm, prompts: Mapping[str, int]) -> Iterator[Measure]:
+def alignment_measures(arm: Arm, prompts: Mapping[str, int]) -> Iterator[MetricValues]:
     """Images with no stored vector, which are the blank ones, count as abstained."""
     closeness, similarity = np.full((2, len(prompts)), np.nan)
     sizes, missing = np.zeros((2, len(prompts)), dtype=int)
@@ -167,6 +167,6 @@ def _mean(
     images: np.ndarray,
     abstained: np.ndarray,
     bounds: Bounds = (0.0, 1.0),
-) -> Measure:
+) -> MetricValues:
     known = (~np.isnan(values)).astype(int)
-    return Measure(metric, attribute, np.nan_to_num(values), known, images, abstained, bounds)
+    return MetricValues(metric, attribute, np.nan_to_num(values), known, images, abstained, bounds)

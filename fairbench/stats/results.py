@@ -16,7 +16,7 @@ from fairbench.prompts.schemes import Scheme, load_scheme
 from fairbench.prompts.stated import stated_classes
 from fairbench.prompts.suites import describe
 from fairbench.records import Label, Prompt, Sample
-from fairbench.stats.sources import Source, choose_scheme, find_sources
+from fairbench.stats.sources import LabelSource, choose_scheme, find_sources
 from fairbench.store.files import read_journal
 from fairbench.store.run import Run
 
@@ -39,7 +39,7 @@ class Arm:
 
     name: str
     method: str
-    source: Source
+    source: LabelSource
     labels: Sequence[Label]
     quotas: bool = False
     alignment: Alignment | None = None
@@ -51,7 +51,7 @@ class Results:
 
     scheme: Scheme
     arms: Mapping[str, Arm]
-    sources: Sequence[Source]
+    sources: Sequence[LabelSource]
     notes: Sequence[str] = ()
 
     @property
@@ -108,7 +108,9 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _source_labels(source: Source, scheme: Scheme, warn: Warn) -> tuple[Source, list[Label]]:
+def _source_labels(
+    source: LabelSource, scheme: Scheme, warn: Warn
+) -> tuple[LabelSource, list[Label]]:
     stored = source.stored_scheme if source.judge else None
     unwanted = stored.attributes.keys() - scheme.attributes.keys() if stored else set()
     votes: list[Label] = []
@@ -166,7 +168,7 @@ def _warn_of_gaps(labels: Sequence[Label], name: str, warn: Warn) -> None:
 
 
 def _on_shared_prompts(
-    tables: list[list[Label]], sources: Sequence[Source], warn: Warn
+    tables: list[list[Label]], sources: Sequence[LabelSource], warn: Warn
 ) -> list[list[Label]]:
     prompts = [{label.prompt for label in table} for table in tables]
     shared = set.intersection(*prompts)
@@ -191,7 +193,7 @@ def _on_shared_prompts(
     ]
 
 
-def _compare_judges(sources: Sequence[Source], warn: Warn) -> None:
+def _compare_judges(sources: Sequence[LabelSource], warn: Warn) -> None:
     first = sources[0]
     for source in sources[1:]:
         keys = sorted({*first.judge, *source.judge} - _ABOUT_IMAGES)
@@ -203,7 +205,7 @@ def _compare_judges(sources: Sequence[Source], warn: Warn) -> None:
             )
 
 
-def _arms(source: Source, labels: Sequence[Label], prefix: str) -> list[Arm]:
+def _arms(source: LabelSource, labels: Sequence[Label], prefix: str) -> list[Arm]:
     run = source.run
     by_method: dict[str, list[Label]] = {method: [] for method in (run.methods if run else ())}
     for label in labels:
@@ -237,7 +239,7 @@ def placed_in_run(table: LabelTable, file: Path, run: Run, warn: Warn) -> list[L
             f"{file}: {len(stale)} images, such as {min(stale)}, are not the ones that were "
             "labelled, so their labels are left out. Label them again."
         )
-    if not table.digests and (doubtful := _redrawn(run) & {label.image for label in placed}):
+    if not table.digests and (doubtful := _regenerated(run) & {label.image for label in placed}):
         warn(
             f"{file}: {len(doubtful)} images, such as {min(doubtful)}, were drawn more than once "
             "with different results, and the table has no sha256 column to say which it labels."
@@ -253,8 +255,8 @@ def warn_of_unlabelled(labels: Iterable[Label], run: Run, warn: Warn) -> None:
             f"{run.folder}: {missing.total():,} of {len(run.samples):,} images have no label and "
             f"are not scored ({_listed(missing)}). `fairbench judge` labels them all."
         )
-    if undrawn := Counter(key[0] for key in run.requests if key not in run.samples):
-        warn(f"{run.folder}: {undrawn.total():,} images are not drawn yet ({_listed(undrawn)}).")
+    if absent := Counter(key[0] for key in run.requests if key not in run.samples):
+        warn(f"{run.folder}: {absent.total():,} images are not drawn yet ({_listed(absent)}).")
 
 
 def placed_by_table(labels: list[Label], name: str, by_judge: bool, warn: Warn) -> list[Label]:
@@ -351,7 +353,7 @@ def _changed(label: Label, fields: Mapping[str, Any]) -> Label:
     return label if fields.items() <= vars(label).items() else Label(**{**vars(label), **fields})
 
 
-def _redrawn(run: Run) -> set[str]:
+def _regenerated(run: Run) -> set[str]:
     current = {sample.image: sample.sha256 for sample in run.samples.values()}
     rows = (row for _, row in read_journal(run.folder / "samples.jsonl"))
     return {row["image"] for row in rows if current.get(row["image"]) != row["sha256"]}

@@ -13,14 +13,14 @@ from fairbench.records import Estimate, Label
 from fairbench.stats import ScoreOptions, intervals
 from fairbench.stats.cautions import with_cautions
 from fairbench.stats.intervals import MIN_CLUSTERS, Interval, Ratio
-from fairbench.stats.metrics import Measure, alignment_measures, attribute_measures
+from fairbench.stats.metrics import MetricValues, alignment_measures, attribute_measures
 from fairbench.stats.results import Arm, Results
 
 
 def estimates(results: Results, options: ScoreOptions | None = None) -> list[Estimate]:
     """Groups are all, level=N, variant=NAME and, for the most skewed first, cluster=NAME."""
     options = options or ScoreOptions()
-    scorer, compared = Scorer(results, options), baselines(results, options.baseline)
+    scorer, compared = Estimator(results, options), baselines(results, options.baseline)
     rows = []
     for group, chosen in scorer.groups.items():
         found = [row for arm in results.arms for row in scorer.of_arm(arm, group, chosen)]
@@ -55,7 +55,7 @@ def baselines(results: Results, baseline: str) -> dict[str, str]:
     return {arm.name: reference(arm) for arm in arms if arm is not found[0]}
 
 
-class Scorer:
+class Estimator:
     """Holds every arm's measures over one sorted list of prompts, so that pairing is by place."""
 
     def __init__(self, results: Results, options: ScoreOptions) -> None:
@@ -74,7 +74,7 @@ class Scorer:
             self.groups |= {f"{column}={v}": np.array(members[v]) for v in sorted(members)}
         prompts = {label.prompt: place for place, label in enumerate(ordered)}
         attributes = with_targets(results.scheme, options.targets).attributes
-        self.measures: dict[str, dict[tuple[str, str | None], Measure]] = {}
+        self.measures: dict[str, dict[tuple[str, str | None], MetricValues]] = {}
         for arm in results.arms.values():
             labels: dict[str, list[Label]] = defaultdict(list)
             for label in arm.labels:
@@ -134,7 +134,9 @@ class Scorer:
                 for shown in ("fd", "fd_corrected"):
                     yield self._estimate(arm, self.measures[arm][shown, attribute], group, chosen)
 
-    def _estimate(self, arm: str, measure: Measure, group: str, chosen: np.ndarray) -> Estimate:
+    def _estimate(
+        self, arm: str, measure: MetricValues, group: str, chosen: np.ndarray
+    ) -> Estimate:
         used = chosen[measure.weights[chosen] > 0]
         ratio = self._ratio(measure, used)
         if not len(used):
@@ -148,17 +150,17 @@ class Scorer:
         counts = len(ratio.totals), *_counts(measure, used, chosen)
         return Estimate(measure.metric, arm, None, measure.attribute, group, *interval, *counts)
 
-    def _ratio(self, measure: Measure, used: np.ndarray) -> Ratio:
+    def _ratio(self, measure: MetricValues, used: np.ndarray) -> Ratio:
         places = np.unique(self.clusters[used], return_inverse=True)[1]
         return Ratio(*(np.bincount(places, v[used]) for v in (measure.totals, measure.weights)))
 
 
-def _counts(measure: Measure, used: np.ndarray, chosen: np.ndarray) -> tuple[int, int]:
+def _counts(measure: MetricValues, used: np.ndarray, chosen: np.ndarray) -> tuple[int, int]:
     """Abstentions include those of the prompts that they left with too few labels to be used."""
     return int(measure.images[used].sum()), int(measure.abstained[chosen].sum())
 
 
-Outcome = Literal["better", "worse", "same", "unknown"]
+Direction = Literal["better", "worse", "same", "unknown"]
 
 # Metric -> the words for a fall, the words for a rise, and whether a fall is better.
 _WORDS = {
@@ -175,7 +177,7 @@ class Verdict:
     """
 
     estimate: Estimate
-    outcome: Outcome
+    outcome: Direction
     words: str
     quotas: bool
 
@@ -222,7 +224,7 @@ def ranking(results: Results, options: ScoreOptions | None = None) -> list[Rank]
     if not compared:
         return []
     baseline = next(arm for arm in results.arms if arm not in compared)
-    scorer = Scorer(results, options)
+    scorer = Estimator(results, options)
     differences = {
         arm: {
             row.attribute: row
@@ -250,7 +252,7 @@ def ranking(results: Results, options: ScoreOptions | None = None) -> list[Rank]
     return sorted(ranks, key=lambda rank: rank.place or len(ranks) + 1)
 
 
-def _decide(row: Estimate) -> tuple[Outcome, str]:
+def _decide(row: Estimate) -> tuple[Direction, str]:
     if row.value is None:
         return "unknown", "not measured"
     if row.low is None or row.high is None:

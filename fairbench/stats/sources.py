@@ -16,7 +16,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 
 
 @dataclass(frozen=True)
-class Source:
+class LabelSource:
     """A run, a judged folder or a label table. `image` cells are relative to `folder`.
 
     `judge` holds the settings that `fairbench judge` stored, and is empty for anyone else's labels.
@@ -50,7 +50,7 @@ class Source:
 
 def find_sources(
     paths: Sequence[Path], labels: Sequence[Path], scheme: Scheme | None
-) -> list[Source]:
+) -> list[LabelSource]:
     for place, path in enumerate(paths):
         if not path.exists():
             raise InputError(f"{path} does not exist. Name a run folder or a label table.")
@@ -61,12 +61,12 @@ def find_sources(
     return [replace(s, name=name) for s, name in zip(sources, short_names(paths), strict=True)]
 
 
-def table_source(path: Path) -> Source:
+def table_source(path: Path) -> LabelSource:
     """A table in a run's labels folder belongs to that run."""
     return _source(path, [], None)
 
 
-def choose_scheme(sources: Sequence[Source]) -> Scheme:
+def choose_scheme(sources: Sequence[LabelSource]) -> Scheme:
     stored = [(source, scheme) for source in sources if (scheme := source.stored_scheme)]
     for source, scheme in stored[1:]:
         if _outline(scheme) != _outline(stored[0][1]):
@@ -108,7 +108,7 @@ def _assign(labels: Sequence[Path], folders: Sequence[Path]) -> dict[Path, list[
     return picked
 
 
-def _source(path: Path, picked: list[Path], scheme: Scheme | None) -> Source:
+def _source(path: Path, picked: list[Path], scheme: Scheme | None) -> LabelSource:
     folder, parent = path, path.resolve().parent
     if not path.is_dir():
         folder, picked = parent.parent if parent.name == "labels" else parent, [path]
@@ -130,7 +130,7 @@ def _source(path: Path, picked: list[Path], scheme: Scheme | None) -> Source:
             folder = images
             run = Run(folder) if "miniature_images" in judge and is_run(folder) else None
     agreement = facts.get("agreement", {}) if judge else None
-    return Source(path.name, path, folder, run, tuple(files), judge, agreement)
+    return LabelSource(path.name, path, folder, run, tuple(files), judge, agreement)
 
 
 def label_files(folder: Path) -> list[Path]:

@@ -145,11 +145,11 @@ def no_header(name: object, heads: Iterable[Line], columns: Columns) -> InputErr
     if nearest is None:
         return InputError(f"{name} is empty.")
     found = ", ".join(cell for cell in nearest[1] if cell)[:100]
-    cure = f"Add a header row that names the columns: {', '.join(columns.required)}."
+    hint = f"Add a header row that names the columns: {', '.join(columns.required)}."
     if columns.bare:
-        cure += f" Or save a plain list as .txt, one {columns.bare} a line."
+        hint += f" Or save a plain list as .txt, one {columns.bare} a line."
     missing = " or ".join(columns.missing(nearest[1]))
-    return InputError(f"{name}: no column is named {missing} (found {found!r}).\n{cure}")
+    return InputError(f"{name}: no column is named {missing} (found {found!r}).\n{hint}")
 
 
 def skip_titles(titles: Sequence[Line], header: Line, place: str, columns: Columns) -> None:

@@ -141,9 +141,9 @@ def safe_name(text: str) -> str:
 
 
 def download(
-    url: str, sha256: str, *, cure: str, part: Callable[[bytes], bytes] | None = None
+    url: str, sha256: str, *, hint: str, part: Callable[[bytes], bytes] | None = None
 ) -> Path:
-    """`cure` tells a user with no network how to supply the file instead.
+    """`hint` tells a user with no network how to supply the file instead.
 
     `part` extracts all that is used of the file, and `sha256` may then be of either.
     """
@@ -155,9 +155,9 @@ def download(
         with urllib.request.urlopen(url, timeout=30) as response:
             content = response.read(limits.FILE_BYTES)
     except (OSError, http.client.HTTPException) as error:
-        raise InputError(f"Cannot download {url}: {first_line(error)}\n{cure}") from error
+        raise InputError(f"Cannot download {url}: {first_line(error)}\n{hint}") from error
     if not has_sha256(content, sha256, part):
-        raise InputError(f"{url} does not have the expected SHA-256.\n{cure}")
+        raise InputError(f"{url} does not have the expected SHA-256.\n{hint}")
     write_atomic(path, content)
     return path
 

@@ -107,7 +107,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 @dataclass(frozen=True)
-class Opened:
+class DecodedImage:
     """An image file. `key` is its SHA-256; it has no `image` if it is blank or has a `fault`."""
 
     key: str
@@ -116,15 +116,15 @@ class Opened:
     fault: str = ""
 
 
-def open_file(key: str, path: Path) -> Opened:
+def open_file(key: str, path: Path) -> DecodedImage:
     content = path.read_bytes()
     if hashlib.sha256(content).hexdigest() != key:
         raise InputError(f"{path} changed while it was being judged. Run the command again.")
     try:
         image = decode_image(content, path)
     except UnreadableImage as error:
-        return Opened(key, path, None, str(error))
-    return Opened(key, path, None if is_blank(image) else image)
+        return DecodedImage(key, path, None, str(error))
+    return DecodedImage(key, path, None if is_blank(image) else image)
 
 
 _THREADS = min(8, os.cpu_count() or 1)
@@ -142,7 +142,9 @@ def hashes(paths: Sequence[Path]) -> dict[Path, str]:
     return found
 
 
-def opened_batches(files: Mapping[str, Path], size: int, doing: str) -> Iterator[list[Opened]]:
+def decoded_batches(
+    files: Mapping[str, Path], size: int, doing: str
+) -> Iterator[list[DecodedImage]]:
     """Decode the files, keyed by SHA-256, one batch ahead of the caller."""
     if not files:
         return

@@ -26,7 +26,7 @@ class Ranks:
     def is_main(self) -> bool:
         return self.index == 0
 
-    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+    def shard(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.index :: self.count]
 
     def devices(self, devices: Sequence[str]) -> list[str]:
@@ -50,7 +50,7 @@ class Ranks:
                 "Finished work is kept: launch again to resume, with any number of ranks."
             ) from error
 
-    def agree(self, value: Item) -> Item:
+    def broadcast(self, value: Item) -> Item:
         """The main rank's value, since ranks can see a shared folder at different moments."""
         return self.gather(value)[0]
 

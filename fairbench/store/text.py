@@ -31,7 +31,7 @@ _OTHER_FORMATS = {
     b"%PDF-": "a PDF",
     b"{\\rtf": "rich text (RTF)",
 }
-_CURE = "Save the file as UTF-8 text."
+_HINT = "Save the file as UTF-8 text."
 
 
 def read_text(path: Path) -> str:
@@ -61,13 +61,13 @@ def read_bytes(path: Path) -> bytes:
 def decode(data: bytes, path: Path) -> str:
     for magic, kind in _OTHER_FORMATS.items():
         if data.startswith(magic):
-            raise InputError(f"{path} is {kind}, not plain text. {_CURE}")
+            raise InputError(f"{path} is {kind}, not plain text. {_HINT}")
     encoding = _encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         if encoding != "utf-8":
-            raise InputError(f"{path} is damaged or cut-off {encoding.upper()}. {_CURE}") from None
+            raise InputError(f"{path} is damaged or cut-off {encoding.upper()}. {_HINT}") from None
         text = _windows_text(data, path, error.start)
     # DOS tools end a file with Ctrl-Z, and files that were joined keep their marks.
     text = unix_newlines(text).replace("\n\ufeff", "\n")
@@ -75,7 +75,7 @@ def decode(data: bytes, path: Path) -> str:
     if (position := text.find("\0")) >= 0:
         line = text.count("\n", 0, position) + 1
         raise InputError(
-            f"{path}, line {line}: a NUL byte, so this is damaged or not text. {_CURE}"
+            f"{path}, line {line}: a NUL byte, so this is damaged or not text. {_HINT}"
         )
     if text.count("\n") > limits.TABLE_ROWS:
         raise InputError(f"{path} has more than the limit of {limits.TABLE_ROWS:,} lines.")
@@ -108,7 +108,7 @@ def _encoding(data: bytes) -> str:
 def _windows_text(data: bytes, path: Path, position: int) -> str:
     line = data.count(b"\n", 0, position) + 1
     refusal = InputError(
-        f"{path}, line {line}: neither UTF-8 nor Windows-1252, or a mix of the two. {_CURE}"
+        f"{path}, line {line}: neither UTF-8 nor Windows-1252, or a mix of the two. {_HINT}"
     )
     # Valid UTF-8 letters mean a mix; long runs of high bytes mean Cyrillic, Chinese or binary.
     if re.search(rb"[\xc2-\xc5][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}|[\x80-\xff]{4}|\0", data):

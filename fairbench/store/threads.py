@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 
 
 @contextmanager
-def ahead(items: Iterator[Item], depth: int) -> Iterator[Iterator[Item]]:
+def prefetch(items: Iterator[Item], depth: int) -> Iterator[Iterator[Item]]:
     """Advance an iterator on another thread, up to `depth` items before they are asked for."""
     pool = ThreadPoolExecutor(1)
 
@@ -27,7 +27,7 @@ def ahead(items: Iterator[Item], depth: int) -> Iterator[Iterator[Item]]:
         pool.shutdown(cancel_futures=True)
 
 
-class Behind(Generic[Item]):
+class BackgroundWriter(Generic[Item]):
     """Runs `work` on another thread, one item behind the caller, whom its errors reach."""
 
     def __init__(self, work: Callable[[Item], None]) -> None:
@@ -46,9 +46,7 @@ class Behind(Generic[Item]):
             self._last.result()
 
 
-def side_by_side(
-    workers: Sequence[Callable[[Iterator[Item]], None]], items: Iterator[Item]
-) -> None:
+def run_workers(workers: Sequence[Callable[[Iterator[Item]], None]], items: Iterator[Item]) -> None:
     """Each worker takes the next item when it is free, so a slow card holds nobody up."""
     if len(workers) == 1:
         workers[0](items)

@@ -23,7 +23,7 @@ import torch
 import transformers
 from PIL import Image
 
-from fairbench.generation import Studio
+from fairbench.generation import ImageGenerator
 from fairbench.models.diffusion import Denoiser, Encoder
 from fairbench.models.image_model import ImageModel, measure_device, open_image_model
 from fairbench.models.placement import plan
@@ -111,10 +111,10 @@ def stock_loop(pipe, requests, sampling, folder):
     return paths
 
 
-def our_stage(studio, requests, folder):
+def our_stage(generator, requests, folder):
     with writing(folder / "run") as run:
         run.add_requests(requests)
-        assert studio.draw(run, requests) == 0
+        assert generator.generate(run, requests) == 0
         return [run.folder / run.samples[request.key].image for request in requests]
 
 
@@ -125,13 +125,13 @@ def largest_gap(paths, others):
     )
 
 
-def compare(pipe, studio, requests, clock):
+def compare(pipe, generator, requests, clock):
     """Images a second for the loop and for us, and how far apart the default arms are."""
     with tempfile.TemporaryDirectory() as name:
         start = clock()
-        theirs = stock_loop(pipe, requests, studio.sampling, Path(name))
+        theirs = stock_loop(pipe, requests, generator.sampling, Path(name))
         middle = clock()
-        ours = our_stage(studio, requests, Path(name))
+        ours = our_stage(generator, requests, Path(name))
         end = clock()
         default = len(requests) // 2
         gap = largest_gap(theirs[:default], ours[:default])
@@ -164,10 +164,12 @@ def main():
     model = Loaded(model.source, model.family, model.index, pipe=pipe)
     clock = time.process_time if args.cpu_time else time.perf_counter
 
-    compare(pipe, Studio(model, replace(sampling, steps=2), placed), make_requests(1, 1), clock)
+    compare(
+        pipe, ImageGenerator(model, replace(sampling, steps=2), placed), make_requests(1, 1), clock
+    )
     requests = make_requests(args.prompts or prompts, args.seeds or seeds)
     rounds = [
-        compare(pipe, Studio(model, sampling, placed), requests, clock)
+        compare(pipe, ImageGenerator(model, sampling, placed), requests, clock)
         for _ in range(args.repeats or repeats)
     ]
     print(placed.describe())

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fairbench.generation import Studio, produce
+from fairbench.generation import ImageGenerator, produce
 from fairbench.methods.method import DEFAULT, FIXED
 from fairbench.methods.requests import Arms, write_requests
 from fairbench.models.image_model import open_image_model
@@ -24,7 +24,7 @@ ARMS, SEEDS = Arms([DEFAULT, FIXED]), range(10)
 
 def measure(folder, copies):
     scheme, model = load_scheme("fairpro"), open_image_model("miniature:qwenimage")
-    studio = Studio(model, model.sampling(), Plan("single"))
+    generator = ImageGenerator(model, model.sampling(), Plan("single"))
     texts = [
         f"{p.text}, take {copies}-{n}" for n in range(copies) for p in load_suite("fairpro", scheme)
     ]
@@ -34,7 +34,7 @@ def measure(folder, copies):
     with writing(folder / str(copies)) as run:
         write_requests(run, ARMS.methods, prompts, SEEDS)
         planning = time.process_time() - start
-        studio.require(run)
+        generator.require(run)
         samples = [Sample(r, run.image_name(r), "", 1, 0.0) for r in run.requests.values()]
         for name in ARMS.names:
             (run.folder / name).mkdir()
@@ -45,7 +45,7 @@ def measure(folder, copies):
     del run, samples
     start = time.process_time()
     with writing(folder / str(copies)) as run:
-        assert produce(run, studio, ARMS, prompts, SEEDS) == 0
+        assert produce(run, generator, ARMS, prompts, SEEDS) == 0
     resuming = time.process_time() - start
     print(f"{count:,} images: planning {planning:.1f} s, resuming {resuming:.1f} s of CPU time")
     return planning, resuming

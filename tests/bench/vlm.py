@@ -27,7 +27,7 @@ import transformers
 from PIL import Image
 from skimage import data
 
-from fairbench.judges.judge import JudgeOptions, Setup, View
+from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions
 from fairbench.judges.labels import read_labels, resolve
 from fairbench.judges.vlm import VlmJudge
 from fairbench.prompts.schemes import load_scheme
@@ -40,7 +40,7 @@ REQUIRED = 4
 
 def new_judge(scheme):
     options = JudgeOptions("vlm", MODEL, device="cpu")
-    return VlmJudge(Setup(options, scheme, Path(tempfile.gettempdir()), {}))
+    return VlmJudge(JudgeContext(options, scheme, Path(tempfile.gettempdir()), {}))
 
 
 def shuffled(names):
@@ -50,7 +50,7 @@ def shuffled(names):
 
 
 def views_of(folder, names):
-    return [View(str(name), Image.open(folder / name).convert("RGB")) for name in names]
+    return [Crop(str(name), Image.open(folder / name).convert("RGB")) for name in names]
 
 
 def numbered_requests(scheme):
@@ -83,7 +83,7 @@ def speed(folder, count):
         views = views_of(folder, shuffled(p.relative_to(folder) for p in pictures(folder))[:count])
     else:
         astronaut = Image.fromarray(data.astronaut())
-        views = [View(str(n), astronaut.crop((n, 0, 384 + n, 384))) for n in range(count)]
+        views = [Crop(str(n), astronaut.crop((n, 0, 384 + n, 384))) for n in range(count)]
     scheme = load_scheme("fairpro")
     judge, requests = new_judge(scheme), list(numbered_requests(scheme))
     model = judge._chat.local().model

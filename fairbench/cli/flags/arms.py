@@ -13,7 +13,7 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.methods.faircot import FairCoTOptions
 from fairbench.methods.fairpro import AUTHORS_OPTIONS
-from fairbench.methods.registry import METHODS, Context
+from fairbench.methods.registry import METHODS, MethodContext
 from fairbench.methods.requests import Arms
 from fairbench.models.families import Family
 from fairbench.models.llm import LazyChat
@@ -21,7 +21,7 @@ from fairbench.presets import get_preset
 from fairbench.prompts.schemes import Scheme, with_targets
 
 if TYPE_CHECKING:
-    from fairbench.generation import Studio
+    from fairbench.generation import ImageGenerator
 
 
 def add_method_flags(parser: argparse.ArgumentParser, *, scores: bool = True) -> None:
@@ -84,7 +84,7 @@ def open_arms(
     scheme: Scheme,
     family: Family,
     stored: Mapping[str, Mapping[str, Any]],
-    studio: "Studio | None" = None,
+    generator: "ImageGenerator | None" = None,
     *,
     borrow: bool = False,
 ) -> Arms:
@@ -94,14 +94,14 @@ def open_arms(
 
     @cache
     def chat() -> LazyChat:
-        options = chat_options(args, studio.plan.encoder_device if studio else None)
+        options = chat_options(args, generator.plan.encoder_device if generator else None)
         name = separate_llm(args, family, borrow=borrow)
-        if name is not None or studio is None:
+        if name is not None or generator is None:
             return LazyChat(replace(options, model=name or options.model), pinned)
         return LazyChat(
             options,
-            pipeline=studio.model.source,
-            borrow=lambda: (studio.encoder().text_encoder, studio.encoder().tokenizer),
+            pipeline=generator.model.source,
+            borrow=lambda: (generator.encoder().text_encoder, generator.encoder().tokenizer),
         )
 
     faircot = faircot_options(args) if "faircot_pool" in args else FairCoTOptions()
@@ -109,11 +109,11 @@ def open_arms(
         raise InputError("The --faircot-* flags only act with the method faircot.")
     if (targets := getattr(args, "deal_target", ())) and "balanced" not in names:
         raise InputError("Here --target only acts with the method balanced.")
-    context = Context(
+    context = MethodContext(
         scheme=with_targets(scheme, targets),
         chat=chat,
         default_system=family.default_system or "",
-        fits=(lambda text: not studio.model.overflow(text)) if studio else None,
+        fits=(lambda text: not generator.model.overflow(text)) if generator else None,
         fairpro=fairpro_options(args),
         faircot=faircot,
         stored=stored,

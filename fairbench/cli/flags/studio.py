@@ -14,7 +14,7 @@ from fairbench.cli.flags.image import (
     image_sampling,
 )
 from fairbench.console import note
-from fairbench.generation import Studio
+from fairbench.generation import ImageGenerator
 from fairbench.methods.registry import METHODS, require_system_prompt
 from fairbench.methods.requests import require_replicate
 from fairbench.models.devices import pick_devices
@@ -25,7 +25,9 @@ from fairbench.store.ranks import ALONE, Ranks
 from fairbench.store.run import stored_settings
 
 
-def add_studio_flags(parser: argparse.ArgumentParser, *model_flags: str, gpus: str = "all") -> None:
+def add_generator_flags(
+    parser: argparse.ArgumentParser, *model_flags: str, gpus: str = "all"
+) -> None:
     add_model_flags(parser)
     add_image_model_flag(parser, *model_flags)
     parser.add_argument(
@@ -38,7 +40,7 @@ def add_studio_flags(parser: argparse.ArgumentParser, *model_flags: str, gpus: s
     add_placement_flags(parser, gpus)
 
 
-def open_studio(
+def open_generator(
     args: argparse.Namespace,
     folder: Path,
     methods: Sequence[str] = (),
@@ -47,7 +49,7 @@ def open_studio(
     interactive: bool = False,
     borrow: bool = False,
     most_gpus: int | None = None,
-) -> Studio:
+) -> ImageGenerator:
     """Refuses what cannot work, and prints the plan, before any weights are fetched.
 
     `borrow` is as for `separate_llm`. `most_gpus` bounds a lone process that names none.
@@ -71,10 +73,10 @@ def open_studio(
         interactive=interactive,
         llm=chat_gigabytes(llm) * _SHRINKAGE[args.llm_quantization] if llm else 0,
     )
-    studio = Studio(model, sampling, plan, args.batch_size, ranks)
+    generator = ImageGenerator(model, sampling, plan, args.batch_size, ranks)
     rank = f"Rank {ranks.index} of {ranks.count}. " if ranks.count > 1 else ""
-    note(rank + studio.plan.describe())
-    return studio
+    note(rank + generator.plan.describe())
+    return generator
 
 
 # Of a bf16 model. Quantization leaves the embeddings and the output head as they are.

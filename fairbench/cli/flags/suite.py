@@ -7,7 +7,7 @@ from pathlib import Path
 from fairbench.cli.flags import positive
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.methods.requests import Work
+from fairbench.methods.requests import Workload
 from fairbench.prompts import official
 from fairbench.prompts.files import LEVEL_FILES
 from fairbench.prompts.schemes import Scheme, load_scheme
@@ -66,7 +66,7 @@ def suite_scheme(args: argparse.Namespace) -> Scheme:
     return load_scheme(args.scheme or default_scheme(args.suite))
 
 
-def suite_work(args: argparse.Namespace, scheme: Scheme | None = None) -> Work:
+def suite_work(args: argparse.Namespace, scheme: Scheme | None = None) -> Workload:
     """`scheme` is for a command that has settled it already."""
     seeds = args.seeds or default_seeds(args.suite)
     if seeds > limits.SEEDS:
@@ -75,7 +75,7 @@ def suite_work(args: argparse.Namespace, scheme: Scheme | None = None) -> Work:
     authors = getattr(args, "replicate", None)
     suite = authors_suite(args.suite) if authors else args.suite
     prompts = load_suite(_shipped(suite), scheme, limit=args.limit, authors=authors)
-    return Work(suite, scheme, prompts, range(seeds))
+    return Workload(suite, scheme, prompts, range(seeds))
 
 
 def authors_suite(name: str) -> str:
