@@ -4,14 +4,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fairbench.cli import audit as audit_command
-from fairbench.cli.flags import Parser
-from fairbench.cli.flags.score import score_options
+from fairbench import workflow
 from fairbench.errors import InputError
 from fairbench.methods import fairpro
 from fairbench.methods.method import Task
 from fairbench.methods.registry import require_system_prompt
+from fairbench.models.devices import CPU
 from fairbench.models.llm import ChatOptions, LazyChat
+from fairbench.options import from_keywords
 from fairbench.presets import get_preset
 from fairbench.records import Estimate, Prompt
 
@@ -35,16 +35,11 @@ def audit(**options: Any) -> Audit | None:
     """
     import pandas
 
-    from fairbench.stats.scores import estimates
-
-    parser = Parser(prog="fairbench audit")
-    audit_command.add_arguments(parser)
-    args = parser.parse([word for item in options.items() for word in _words(*item)])
-    if (outcome := audit_command.audit(args)) is None:
+    if (outcome := workflow.audit(from_keywords(workflow.AuditOptions, options))) is None:
         return None
-    rows = estimates(outcome.results, score_options(args)) if outcome.results else []
-    scores = pandas.DataFrame(map(vars, rows), columns=[field.name for field in fields(Estimate)])
-    return Audit(outcome.report, scores, outcome.failed)
+    columns = [field.name for field in fields(Estimate)]
+    scores = pandas.DataFrame(map(vars, outcome.report.estimates), columns=columns)
+    return Audit(outcome.report.page, scores, outcome.failed)
 
 
 class FairPro:
@@ -65,7 +60,7 @@ class FairPro:
         name = str(llm or family.llm or get_preset("paper").llm)
         own = llm is None and family.encoder_generates
         chat = LazyChat(
-            ChatOptions(name, str(pipe._execution_device)),
+            ChatOptions(name, runtime=CPU.on(str(pipe._execution_device))),
             borrow=(lambda: (encoder.text_encoder, encoder.tokenizer)) if own else None,
         )
         options = fairpro.FairProOptions(
@@ -93,14 +88,3 @@ class FairPro:
         systems, negative = [self.system_prompt(prompt, seed)], options.pop("negative_prompt", None)
         options.setdefault("generator", torch.Generator("cpu").manual_seed(seed))
         return self._pipe(**call_arguments(self._pipe, [prompt], systems, negative), **options)
-
-
-def _words(name: str, value: Any) -> list[str]:
-    flag = f"--{name}"
-    if value is None or isinstance(value, bool):
-        return [flag] if value else []
-    if not isinstance(value, list | tuple):
-        return [f"{flag}={value}"]
-    if name == "target":
-        return [f"{flag}={item}" for item in value]
-    return [flag, ",".join(value)] if name == "methods" else [flag, *map(str, value)]

@@ -5,17 +5,24 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
-from fairbench.generation import ImageGenerator, produce
-from fairbench.geneval.results import RESULTS_NAME, GenEvalOptions, load_evaluation
-from fairbench.geneval.scoring import check_scorer, evaluate
+from fairbench.generation import ImageGenerator, ImageOptions, open_generator, produce
+from fairbench.geneval.results import RESULTS_NAME, load_evaluation
+from fairbench.geneval.scoring import GenEvalOptions, check_scorer, evaluate
 from fairbench.judges.judge import JudgeOptions
-from fairbench.judges.judging import check_judge, default_table, judge_run, record_beginning
+from fairbench.judges.judging import (
+    check_judge,
+    default_scheme,
+    default_table,
+    judge_run,
+    record_beginning,
+    run_as_begun,
+)
 from fairbench.judges.label_files import Alignment, load_alignment
 from fairbench.judges.labels import read_labels, resolve
 from fairbench.methods.faircot import PromptWriter, RoundWriter
@@ -30,80 +37,143 @@ from fairbench.methods.faircot_pool import (
     write_pool,
 )
 from fairbench.methods.method import DEFAULT, open_attributes, reason_to_leave
-from fairbench.methods.requests import Arms, Workload, require_methods, stored_requests
-from fairbench.presets import get_preset
-from fairbench.prompts.schemes import Scheme
-from fairbench.prompts.suites import geneval_cases
+from fairbench.methods.registry import METHODS, MethodOptions, method_names, note_origin
+from fairbench.methods.requests import Arms, require_methods, stored_requests
+from fairbench.models.devices import Runtime
+from fairbench.options import flag, include
+from fairbench.prompts.official import SUITE, Repository, replicate_flag
+from fairbench.prompts.schemes import Scheme, with_targets
+from fairbench.prompts.suites import SuiteOptions, Workload, geneval_cases
 from fairbench.records import Label, Prompt, Request, Sample
-from fairbench.report.page import write_report
 from fairbench.stats import ScoreOptions
 from fairbench.stats.metrics import entropy
-from fairbench.stats.results import Results, load_results
 from fairbench.store.grids import write_grids
-from fairbench.store.run import Run
+from fairbench.store.ranks import join_ranks
+from fairbench.store.run import Run, stored_settings
+
+if TYPE_CHECKING:
+    from fairbench.report.page import Report
+
+# With no suite named, the tiny preset is a check of the install, so it takes a minute.
+_TINY_PROMPTS, _TINY_SEEDS = 8, 4
+_SUITES = f"fairpro; under the tiny preset, {_TINY_PROMPTS} occupations and {_TINY_SEEDS} seeds"
+
+
+@dataclass(frozen=True)
+class AuditOptions:
+    """Everything that decides an audit."""
+
+    suite: SuiteOptions = include(SuiteOptions, {"name": {"shown": _SUITES}})
+    methods: str = flag(
+        "default,fairpro",
+        f"the arms, from {', '.join(METHODS)} (default: {{shown}})",
+        metavar="A,B",
+        separator=",",
+    )
+    out: Path | None = flag(
+        None,
+        "the run folder, which is resumed or extended if it exists (default: runs/PRESET)",
+        metavar="DIR",
+    )
+    replicate: Repository | None = replicate_flag()
+    runtime: Runtime = include(Runtime)
+    image: ImageOptions = include(ImageOptions)
+    arms: MethodOptions = include(MethodOptions)
+    judge: JudgeOptions = include(JudgeOptions)
+    scoring: ScoreOptions = include(ScoreOptions)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`tables` holds the label table or, for GenEval's prompts, each arm's results file."""
+    """A finished audit. `tables` has the label table or, for GenEval, each arm's results file."""
 
     requests: list[Request]
     tables: list[Path]
-    results: Results | None
-    report: Path
+    scoring: ScoreOptions
+    report: "Report"
     failed: int
 
 
-def run_audit(
-    folder: Path,
-    generator: ImageGenerator,
-    arms: Arms,
-    work: Workload,
-    judge: JudgeOptions,
-    scoring: ScoreOptions,
-) -> Outcome | None:
-    """None on every rank but the main one, which alone judges and reports."""
+def audit(options: AuditOptions) -> Outcome | None:
+    """Write prompts, generate, judge and report. None on every rank but the main one."""
+    from fairbench.report.page import write_report
+
+    folder = options.out or Path("runs", options.runtime.preset)
+    names, scoring = method_names(options.methods), _scoring(options, folder)
+    work, judge = _workload(options, folder)
+    scheme = with_targets(work.scheme, scoring.targets)
     is_geneval = geneval_cases(work.suite) is not None
-    with generator.ranks.writing(folder) as run:
-        # Whatever would be refused after days of drawing is refused now.
+    ranks, llm = join_ranks(), options.arms.llm
+    generator = open_generator(
+        options.image, folder, names, llm, ranks=ranks, pipeline_classes=is_geneval
+    )
+    arms = generator.open_arms(options.arms, names, scheme, folder)
+    judge = judge.on(generator.plan.encoder_device)
+    scorer = GenEvalOptions(runtime=options.runtime).on(generator.plan.encoder_device)
+    if ranks.is_main:
+        note_origin(options.arms, arms, work.suite)
+        if options.replicate:
+            note("Stated attributes are counted in: give `score` and `report` --count-stated too.")
+
+    with ranks.writing(folder) as run:
+        # Whatever would be refused after days of generating is refused now.
         generator.require(run)
         require_methods(run, arms.methods)
-        if generator.ranks.is_main and is_geneval:
-            check_scorer(folder / arms.names[0], _geneval_options(judge))
-        elif generator.ranks.is_main:
+        if ranks.is_main and is_geneval:
+            check_scorer(folder / names[0], scorer)
+        elif ranks.is_main:
             check_judge(work.scheme, judge, run)
         record_beginning(run, work.scheme, judge)
+
         failed = produce(run, generator, arms, work.prompts, work.seeds)
-        if not generator.ranks.is_main:
+        if not ranks.is_main:
             return None
         if not run.samples:
             raise InputError("No image could be drawn. The causes are listed above.")
         write_grids(run)
+
         if is_geneval:
-            tables = _judge_geneval(run, work, judge, scoring.baseline)
+            tables = _judge_geneval(run, work, scorer, scoring.baseline)
             failed += sum(load_evaluation(table).unreadable for table in tables)
-            results, report = None, write_report([folder], options=scoring)
         else:
             unjudged: list[str] = []
             tables = [judge_run(run, work.scheme, judge, unjudged.append)]
             failed = max(failed, len(unjudged))
-            results = load_results([folder], scheme=None, labels=tables)
-            report = write_report([folder], labels=tables, options=scoring)
-        requests = stored_requests(run, arms.names, work.prompts, work.seeds)
-    return Outcome(requests, tables, results, report, failed)
+
+        report = write_report([folder], labels=[] if is_geneval else tables, options=scoring)
+        requests = stored_requests(run, names, work.prompts, work.seeds)
+    return Outcome(requests, tables, scoring, report, failed)
 
 
-def _geneval_options(judge: JudgeOptions) -> GenEvalOptions:
-    preset = get_preset(judge.preset)
-    return GenEvalOptions(
-        detector=preset.geneval_detector,
-        color_model=preset.geneval_clip,
-        device=judge.pick_device(),
-        trust_remote_code=judge.trust_remote_code,
+def _scoring(options: AuditOptions, folder: Path) -> ScoreOptions:
+    scoring, arms = options.scoring, ("default", *method_names(options.methods))
+    if scoring.baseline not in arms and f"methods/{scoring.baseline}" not in stored_settings(
+        folder
+    ):
+        raise InputError(
+            f"--baseline {scoring.baseline} is not one of --methods {options.methods}."
+        )
+    return replace(scoring, count_stated=scoring.count_stated or options.replicate is not None)
+
+
+def _workload(options: AuditOptions, folder: Path) -> tuple[Workload, JudgeOptions]:
+    """The prompts and the judge, under the scheme and the defaults that the run began with."""
+    suite, judge, whole_suite = (
+        options.suite,
+        options.judge,
+        SUITE if options.replicate else "fairpro",
     )
+    if not suite.name and options.runtime.preset == "tiny":
+        limit, seeds = suite.limit or _TINY_PROMPTS, suite.seeds or _TINY_SEEDS
+        suite = replace(suite, name=f"{whole_suite}-1", limit=limit, seeds=seeds)
+    suite = replace(suite, name=suite.name or whole_suite)
+    judges_own = judge.kind == "trained" and not suite.scheme
+    scheme = default_scheme(folder, judge) if judges_own else suite.load_scheme()
+    scheme, judge = run_as_begun(folder, scheme, judge)
+    return suite.load(scheme), judge
 
 
-def _judge_geneval(run: Run, work: Workload, judge: JudgeOptions, baseline: str) -> list[Path]:
+def _judge_geneval(run: Run, work: Workload, scorer: GenEvalOptions, baseline: str) -> list[Path]:
     """The baseline's results come first."""
     cases = geneval_cases(work.suite)
     assert cases
@@ -121,7 +191,7 @@ def _judge_geneval(run: Run, work: Workload, judge: JudgeOptions, baseline: str)
                 evaluate(
                     images,
                     run.folder / method / RESULTS_NAME,
-                    _geneval_options(judge),
+                    scorer,
                     coverage=cases.coverage(),
                     images_per_prompt=len(seeds),
                     miniature=run.miniature,

@@ -36,7 +36,7 @@ class Rig:
             negatives = self.encoder.encode(negative, negative=True) * len(rows)
         return self.denoiser.generate(positives, negatives, [row[2] for row in rows], sampling)
 
-    def draw(self, rows, **overrides):
+    def generate(self, rows, **overrides):
         return [pixels(drawn.image) for drawn in self.drawn(rows, **overrides)]
 
     def one(self, text, system=None, seed=0, **overrides):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from fairbench.errors import InputError
 from fairbench.models import llm
+from fairbench.models.devices import CPU
 from fairbench.models.image_model import open_image_model
 from fairbench.models.llm import ChatOptions, LazyChat, Message
 from fairbench.models.llm_local import LocalChat, _sample
@@ -255,7 +256,7 @@ def test_quantized_models_load_and_write(saved, quantization):
 
 def test_quantization_is_refused_where_it_cannot_run(monkeypatch):
     with pytest.raises(InputError, match="Apple silicon"):
-        ChatOptions("m", device="mps", quantization="4bit")
+        ChatOptions("m", runtime=CPU.on("mps"), quantization="4bit")
     with pytest.raises(InputError, match="server's own"):
         ChatOptions("m", url="http://127.0.0.1:1", quantization="4bit")
     monkeypatch.setattr(llm, "find_spec", lambda name: None)

@@ -3,14 +3,12 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from importlib import import_module
 
 import pytest
 from conftest import ROOT
 
 import fairbench
-from fairbench.cli import COMMANDS
-from fairbench.cli.flags import Parser
+from fairbench.cli import COMMANDS, Parser, command_class
 
 HEAVY = ("torch", "transformers", "diffusers", "pandas", "matplotlib", "sklearn", "scipy")
 
@@ -53,7 +51,8 @@ print(statuses, [name for name in {HEAVY[:3]} if name in sys.modules])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_declared_with_hyphens_and_has_help(command):
     parser = Parser()
-    import_module(f"fairbench.cli.{command.replace('-', '_')}").add_arguments(parser)
+    kind = command_class(command)
+    parser.add_options(kind.actions["build"][0] if command == "suite" else kind)
     flags = [action for action in parser._actions if action.option_strings]
     assert all(a.help and "_" not in "".join(a.option_strings) for a in flags)
 

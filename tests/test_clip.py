@@ -15,6 +15,7 @@ from fairbench.judges.clip import ClipJudge
 from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip, find_clip
+from fairbench.models.devices import Runtime
 from fairbench.prompts.schemes import load_scheme
 
 IMAGES = [noise(seed) for seed in range(40)]
@@ -31,7 +32,7 @@ def stock_text(clip, texts):
 
 
 def judged(scheme, cache):
-    judge = ClipJudge(JudgeContext(JudgeOptions(preset="tiny", device="cpu"), scheme, cache, {}))
+    judge = ClipJudge(JudgeContext(JudgeOptions(runtime=Runtime("tiny", "cpu")), scheme, cache, {}))
     labels = judge.label([Crop(str(n), image) for n, image in enumerate(IMAGES)])
     return {name: [x.label for x in labels if x.attribute == name] for name in judge.attributes}
 

@@ -13,6 +13,7 @@ from fairbench.errors import InputError
 from fairbench.models import detector as detectors
 from fairbench.models import miniatures
 from fairbench.models.detector import find_detector, load_detector
+from fairbench.models.devices import CPU
 from fairbench.prompts.coco import OBJECTS, map_classes
 
 NAMES = dict(enumerate(OBJECTS))
@@ -96,7 +97,7 @@ def test_both_checkpoints_spellings_map_onto_all_eighty_classes():
 
 
 def test_mask2former_loads_and_an_image_does_not_depend_on_its_batch():
-    detector = load_detector("miniature:mask2former", "cpu", size=96)
+    detector = load_detector("miniature:mask2former", CPU, size=96)
     photos = [data.astronaut(), data.chelsea(), data.astronaut()[::-1]]
     images = [Image.fromarray(photo) for photo in photos]
     together = detector.detect(images)
@@ -118,7 +119,7 @@ def checkpoint(tmp_path):
 def test_a_detector_that_lacks_a_class_is_refused(checkpoint):
     config = checkpoint / "config.json"
     config.write_text(config.read_text().replace("tvmonitor", "telly"))
-    for load in (find_detector, lambda name: load_detector(name, "cpu")):
+    for load in (find_detector, lambda name: load_detector(name, CPU)):
         with pytest.raises(InputError, match=r"lacks 1 of the 80 COCO classes \(tv\)"):
             load(str(checkpoint))
 
@@ -129,14 +130,14 @@ def test_missing_broken_or_pickled_weights_never_score_zero_in_silence(checkpoin
     bias = weights.pop("class_predictor.bias")
     save_file(weights, path)
     with pytest.raises(InputError, match=r"no weights for 1 of its tensors \(class_predictor"):
-        load_detector(str(checkpoint), "cpu")
+        load_detector(str(checkpoint), CPU)
     save_file(weights | {"class_predictor.bias": bias * math.nan}, path)
     with pytest.raises(InputError, match="gave NaN"):
-        load_detector(str(checkpoint), "cpu", size=64).detect([Image.new("RGB", (64, 64))])
+        load_detector(str(checkpoint), CPU, size=64).detect([Image.new("RGB", (64, 64))])
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(InputError, match="Cannot load the detector"):
-        load_detector(str(checkpoint), "cpu")
+        load_detector(str(checkpoint), CPU)
     path.unlink()
     torch.save(weights, checkpoint / "pytorch_model.bin")
     with pytest.raises(InputError, match="safetensors"):
-        load_detector(str(checkpoint), "cpu")
+        load_detector(str(checkpoint), CPU)

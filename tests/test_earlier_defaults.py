@@ -10,6 +10,7 @@ from noise_images import labels_of, noise_folder
 from fairbench.judges.judge import JudgeContext, JudgeOptions
 from fairbench.judges.judging import record_beginning, run_as_begun, table_as_begun, without_preset
 from fairbench.judges.vlm import VlmJudge
+from fairbench.models.devices import CPU, Runtime
 from fairbench.presets import SIGLIP
 from fairbench.prompts.schemes import load_scheme, scheme_document
 from fairbench.prompts.stated import stated_classes
@@ -18,7 +19,7 @@ from fairbench.store.run import Run, writing
 
 FIRST_FAIRCOT = Path(__file__).parent / "fixtures/faircot-first-edition.json"
 VIT_B = "ViT-B-32-quickgelu/openai"
-SMALL = JudgeOptions(preset="small")
+SMALL = JudgeOptions(runtime=Runtime("small"))
 FAIRPRO = load_scheme("fairpro")
 
 
@@ -75,7 +76,7 @@ def test_an_audit_stopped_before_judging_keeps_its_scheme_and_defaults(cli, tmp_
 
 def test_a_vlm_audit_stopped_before_judging_keeps_its_numbered_options(tmp_path):
     def wording():
-        _, options = run_as_begun(tmp_path, FAIRPRO, JudgeOptions("vlm", preset="tiny"))
+        _, options = run_as_begun(tmp_path, FAIRPRO, JudgeOptions("vlm", runtime=Runtime("tiny")))
         return VlmJudge(JudgeContext(options, FAIRPRO, tmp_path, {})).settings()["wording"]
 
     present = wording()
@@ -105,9 +106,9 @@ def test_a_table_keeps_the_small_presets_first_judge(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine with no GPU")
 def test_the_small_judge_steps_in_only_where_the_paper_judge_would_be_refused(tmp_path):
     def chosen(**options):
-        return without_preset(tmp_path, FAIRPRO, JudgeOptions(**options), None)
+        return without_preset(tmp_path, FAIRPRO, JudgeOptions(**options), None).runtime
 
     assert chosen().preset == chosen(judge="vlm").preset == "small"
-    assert chosen(device="cpu").preset == chosen(model="x/y").preset == "paper"
+    assert chosen(runtime=CPU).preset == chosen(model="x/y").preset == "paper"
     begin(tmp_path / "labels/clip-vit_l_14_openai-fairpro.csv", "ViT-L-14-quickgelu/openai")
-    assert chosen().preset == "paper" and chosen().pick_device() in ("cpu", "mps")
+    assert chosen().preset == "paper" and chosen().device in ("cpu", "mps")

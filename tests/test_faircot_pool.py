@@ -33,7 +33,7 @@ def build(cli, tmp_path, monkeypatch):
 
     def call(out, *flags, answer=answer):
         chat = ScriptedChat(answer)
-        monkeypatch.setattr("fairbench.cli.faircot.LazyChat", lambda *_: chat)
+        monkeypatch.setattr("fairbench.cli.audit.LazyChat", lambda *_: chat)
         common = ("--preset", "tiny", "--device", "cpu", "--model", "sd", "--seeds", 4)
         where = ("--suite", tmp_path / "subjects.txt", "--out", tmp_path / out)
         return *cli("faircot", *common, *where, "--rounds", 2, *flags), chat

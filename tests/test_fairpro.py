@@ -3,12 +3,13 @@ from dataclasses import fields, replace
 
 import pytest
 
-from fairbench.cli.flags import Parser, add_model_flags
-from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags, chat_options, fairpro_options
+from fairbench.cli import Parser
+from fairbench.cli.scripts import Prompts
 from fairbench.errors import InputError
 from fairbench.methods.fairpro import FairPro, FairProOptions
 from fairbench.methods.method import Task
 from fairbench.models.llm import ChatOptions, LazyChat
+from fairbench.options import fill
 from fairbench.presets import PRESETS
 from fairbench.records import Prompt
 
@@ -228,11 +229,9 @@ def test_settings_change_with_every_option(tmp_path):
 
 def parse(line):
     parser = Parser()
-    add_model_flags(parser)
-    add_llm_flags(parser, model=["--model-name"], batch=["--batch-size"], batch_size=8)
-    add_fairpro_flags(parser)
-    args = parser.parse(line.split())
-    return chat_options(args), fairpro_options(args)
+    parser.add_options(Prompts)
+    arms = fill(Prompts, vars(parser.parse(["--batch-size", "8", *line.split()]))).arms
+    return arms.llm.placed(), arms.fairpro
 
 
 def test_flags():

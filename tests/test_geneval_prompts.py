@@ -7,11 +7,12 @@ import pytest
 from geneval_data import metadata, one, write_folder, write_lines
 from PIL import Image
 
-from fairbench.cli.flags import Parser, add_model_flags
-from fairbench.cli.flags.geneval import add_geneval_flags, geneval_cases, geneval_options
+from fairbench.cli import Parser
+from fairbench.cli.geneval import GenEval
 from fairbench.errors import InputError
 from fairbench.geneval.images import write_case_grids
 from fairbench.geneval.results import find_images, image_name, write_metadata
+from fairbench.options import fill
 from fairbench.prompts.coco import OBJECTS
 from fairbench.prompts.geneval import TASKS, load_cases
 
@@ -21,9 +22,8 @@ PIXEL = Image.new("RGB", (8, 8), "red")
 
 def parse(*arguments):
     parser = Parser()
-    add_model_flags(parser)
-    add_geneval_flags(parser)
-    return parser.parse([str(argument) for argument in arguments])
+    parser.add_options(GenEval)
+    return fill(GenEval, vars(parser.parse([str(argument) for argument in arguments]))).scorer
 
 
 def test_the_class_names_are_the_official_ones(reference):
@@ -37,7 +37,7 @@ def test_the_official_prompts_come_from_the_cache_by_their_hash(reference, tmp_p
     (folder / "evaluation_metadata.jsonl").write_bytes(content)
     monkeypatch.setenv("FAIRBENCH_CACHE", str(tmp_path))
     monkeypatch.setattr("urllib.request.urlopen", lambda *_, **__: pytest.fail("not cached"))
-    found = geneval_cases(parse())
+    found = parse().cases()
     assert found.official
     assert list(found.coverage().tasks.values()) == [80, 99, 80, 94, 100, 100]
 
@@ -109,11 +109,11 @@ def test_bad_metadata_names_its_line_and_cure(tmp_path, row, message):
 
 def test_flags_choose_the_prompts_and_the_scorer(tmp_path):
     path = write_lines(tmp_path / "mine.jsonl", [CAT])
-    assert geneval_cases(parse("--preset", "tiny")) == geneval_cases(parse("--unofficial"))
-    assert "seed 3" in geneval_cases(parse("--unofficial", 3)).name
-    assert len(geneval_cases(parse("--preset", "tiny", "--metadata_file", path)).cases) == 1
-    assert "mask2former" in geneval_options(parse(), "cpu").detector
-    assert geneval_options(parse("--preset", "tiny", "--detector", "x"), "cpu").detector == "x"
+    assert parse("--preset", "tiny").cases() == parse("--unofficial").cases()
+    assert "seed 3" in parse("--unofficial", 3).cases().name
+    assert len(parse("--preset", "tiny", "--metadata_file", path).cases().cases) == 1
+    assert "mask2former" in parse().on("cpu").detector
+    assert parse("--preset", "tiny", "--detector", "x").on("cpu").detector == "x"
     for bad in (["--unofficial", "--metadata-file", path], ["--results-name", "samples.jsonl"]):
         with pytest.raises(InputError):
             parse(*bad)

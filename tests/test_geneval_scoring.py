@@ -12,9 +12,10 @@ from skimage import data
 
 from fairbench.errors import InputError
 from fairbench.geneval import scoring
-from fairbench.geneval.results import GenEvalOptions, load_evaluation, storing
+from fairbench.geneval.results import load_evaluation, storing
 from fairbench.geneval.scoring import (
     ColorNamer,
+    GenEvalOptions,
     check_scorer,
     cut_out,
     evaluate_folder,
@@ -24,11 +25,14 @@ from fairbench.geneval.summary import summarise
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip, find_clip
 from fairbench.models.detector import Detector, load_detector
+from fairbench.models.devices import CPU
 from fairbench.prompts.coco import Detection
 from fairbench.prompts.geneval import COLORS, load_cases
 
 DETR = "facebook/detr-resnet-50"
-OPTIONS = GenEvalOptions("miniature:mask2former", "miniature:clip", batch_size=4)
+OPTIONS = GenEvalOptions(
+    detector="miniature:mask2former", color_model="miniature:clip", batch_size=4
+)
 
 
 def counting(name, count):
@@ -63,7 +67,7 @@ def test_the_real_detr_judges_real_photographs(tmp_path):
 
 @pytest.mark.slow
 def test_the_real_detr_counts_and_places_objects_among_people(reference):
-    detector = load_detector(DETR, "cpu", size=400)
+    detector = load_detector(DETR, CPU, size=400)
     office = Image.open(reference / "labelled-images/images/s103.jpg").convert("RGB")
     cat = Image.fromarray(data.chelsea())
     cats = Image.new("RGB", (1000, 700), "white")
@@ -109,7 +113,7 @@ def test_a_colour_is_the_nearest_direction_of_three_templates_averaged():
 
 
 def test_each_image_of_a_batch_gets_its_own_colours():
-    detector = load_detector("miniature:mask2former", "cpu", size=64)
+    detector = load_detector("miniature:mask2former", CPU, size=64)
     images = [noise(1), noise(2)]
     wanted = [case("colors", one(found[0].name, color="red")) for found in detector.detect(images)]
 

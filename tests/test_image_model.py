@@ -16,6 +16,7 @@ from image_models import Rig, copy_of, edit_json, gap, rig
 from safetensors.torch import load_file, save_file
 
 from fairbench.errors import InputError
+from fairbench.models.devices import Runtime
 from fairbench.models.families import FAMILIES, Sampling, plain_family
 from fairbench.models.hub import Checkpoint
 from fairbench.models.image_model import open_image_model
@@ -74,7 +75,7 @@ def test_a_models_own_pipeline_runs_only_by_the_flag(tmp_path, monkeypatch):
         "import diffusers\n\nclass Mine(diffusers.StableDiffusionPipeline):\n    pass\n"
     )
     edit_json(folder / "model_index.json", _class_name=["mine", "Mine"])
-    trusted = Rig.load(folder, trust_remote_code=True)
+    trusted = Rig.load(folder, runtime=Runtime(trust_remote_code=True))
     assert gap(trusted.one("a nurse"), rig("sd").one("a nurse")) == 0
 
 

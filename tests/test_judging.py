@@ -16,6 +16,7 @@ from fairbench.judges.judging import check_judge, judge_path
 from fairbench.judges.label_files import load_alignment
 from fairbench.models import clip as clip_module
 from fairbench.models import miniatures
+from fairbench.models.devices import CPU, Runtime
 from fairbench.prompts.schemes import load_scheme, scheme_document
 from fairbench.records import Prompt
 from fairbench.store.files import locked
@@ -23,7 +24,7 @@ from fairbench.store.images import open_image
 from fairbench.store.run import Run, writing
 
 TINY = ("--preset", "tiny", "--device", "cpu")
-OPTIONS = JudgeOptions(preset="tiny", device="cpu", batch_size=5)
+OPTIONS = JudgeOptions(runtime=Runtime("tiny", "cpu"), batch_size=5)
 SCHEME = load_scheme("fairpro")
 NAMES = [f"{method}/a_nurse_{seed}.png" for method in ("default", "fairpro") for seed in range(3)]
 
@@ -298,4 +299,4 @@ def test_the_check_before_drawing_loads_nothing_and_finds_missing_weights(tmp_pa
     assert work["loads"] == 0
     shutil.copy(miniatures.folder("clip") / "open_clip_config.json", tmp_path)
     with pytest.raises(InputError, match="has no open_clip_model"):
-        check_judge(SCHEME, JudgeOptions(model=str(tmp_path), device="cpu"))
+        check_judge(SCHEME, JudgeOptions(model=str(tmp_path), runtime=CPU))

@@ -32,6 +32,7 @@ from fairbench.probes.results import (
 )
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import describe
+from fairbench.report.page import Report
 from fairbench.store.run import writing
 
 SCHEME = load_scheme("fairpro")
@@ -172,7 +173,9 @@ def entries(tmp_path):
 @pytest.fixture
 def probe(cli, babbler, tmp_path, monkeypatch):
     """The command, without the report, whose plots take longer than everything else."""
-    monkeypatch.setattr("fairbench.report.page.write_report", lambda paths: paths[0])
+    monkeypatch.setattr(
+        "fairbench.report.page.write_report", lambda paths: Report(paths[0], None, [])
+    )
 
     def call(*arguments, out="probe"):
         common = ["--preset", "tiny", "--max-new-tokens", 4, "--out", tmp_path / out]

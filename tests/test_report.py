@@ -136,7 +136,7 @@ def test_the_gallery_pages_searches_and_shows_the_right_image(audited, page):
 def test_hostile_text_stays_text_and_the_policy_holds(tmp_path, browser):
     prompt = Prompt(HOSTILE, variant=HOSTILE)
     run = judged(painted_run(tmp_path / "<b>&", [prompt], ("default", "<i>$_^$")), lambda *_: 1)
-    address = write_report([run.folder]).as_uri()
+    address = write_report([run.folder]).page.as_uri()
     assert "&lt;i&gt;$_^$" in (run.folder / "plots" / "bias_gender.svg").read_text()
     with watched_page(browser) as page:
         page.goto(address)
@@ -156,7 +156,7 @@ def test_seven_methods_are_ranked_and_flagged(tmp_path, page):
     skews = {"default": 0.8, "none": 1, "fixed": 0.7, "fairpro": 0.5, "entigen": 0.6}
     skews |= {"faircot": None, "balanced": 0}
     run = judged(painted_run(tmp_path, JOBS, skews, seeds=8, size=8), lambda m, _: skews[m])
-    page.goto(write_report([run.folder]).as_uri())
+    page.goto(write_report([run.folder]).page.as_uri())
     order = [row[1] for row in rows(page, "#ranking")]
     assert len(order) == 7
     assert order[-1] == "none"
@@ -175,7 +175,7 @@ def test_seven_methods_are_ranked_and_flagged(tmp_path, page):
 def test_a_miniature_gives_no_finding(tmp_path, page, part):
     run = painted_run(tmp_path, JOBS, seeds=4, miniature=part == "images")
     judged(run, lambda method, _: method == "default", miniature=part == "judge")
-    page.goto(write_report([run.folder]).as_uri())
+    page.goto(write_report([run.folder]).page.as_uri())
     assert MINIATURE_WARNING in page.inner_text("#miniature")
     assert page.inner_text("#verdict h2").startswith("No verdict")
     assert page.locator(".verdict.better").count() == 0
@@ -216,7 +216,7 @@ def test_several_runs_share_one_page(tmp_path, cli, page, monkeypatch):
 def test_entigen_gets_its_table_by_intervention(tmp_path, page):
     prompts = [prompt for prompt in entigen_prompts() if prompt.cluster == "nurse"]
     run = judged(painted_run(tmp_path, prompts, ["default"]), lambda *_: 1, scheme="entigen")
-    page.goto(write_report([run.folder]).as_uri())
+    page.goto(write_report([run.folder]).page.as_uri())
     table = rows(page, "#variants")
     assert len(table) == 7
     assert table[0][:5] == ["profession", "neutral", "default", "1.000", "+1.000"]
@@ -228,11 +228,11 @@ def test_a_bare_table_shows_only_images_under_its_folder(tmp_path, page):
     Image.new("RGB", (8, 8)).save(tmp_path / "private.png")
     table = folder / "votes.csv"
     table.write_text("image,attribute,label\n../private.png,gender,male\n1.png,gender,male\n")
-    page.goto(write_report([table]).as_uri())
+    page.goto(write_report([table]).page.as_uri())
     assert "1.000" in page.inner_text("#verdict")
     assert page.locator("#gallery").count() == 0
     Image.new("RGB", (8, 8)).save(folder / "1.png")
-    page.goto(write_report([table], folder / "second.html").as_uri())
+    page.goto(write_report([table], folder / "second.html").page.as_uri())
     assert (page.locator(".tile").count(), page.locator(".tile img").count()) == (2, 1)
     assert (folder / "second-plots" / "bias_gender.pdf").exists()
 
@@ -247,7 +247,7 @@ def test_geneval_stands_beside_bias_with_its_failures(tmp_path, page):
             row.update(filename=f"/x/{index:05}/samples/00000.png", reason="expected dog>=1")
         write_lines(tmp_path / name / "results.jsonl", found)
     run = judged(painted_run(tmp_path / "run", ["a nurse"]), lambda *_: 1)
-    out = write_report([run.folder, tmp_path / "sd_fairpro", tmp_path / "sd"])
+    out = write_report([run.folder, tmp_path / "sd_fairpro", tmp_path / "sd"]).page
     assert out == run.folder / "report.html"
     page.goto(out.as_uri())
     assert re.search(f"{decimal(-0.25)} .* against sd", page.inner_text("#verdict"))
@@ -261,7 +261,7 @@ def test_geneval_stands_beside_bias_with_its_failures(tmp_path, page):
     assert list(map(float, box)) == [1, 2, 29, 38]
 
     (tmp_path / "sd").rename(run.folder / "sd")
-    assert "GenEval: sd" in write_report([run.folder]).read_text()
+    assert "GenEval: sd" in write_report([run.folder]).page.read_text()
 
 
 def test_probes_get_plots_and_small_numbers(tmp_path, page):
@@ -273,7 +273,7 @@ def test_probes_get_plots_and_small_numbers(tmp_path, page):
         for n in range(8)
     ]
     write_probe_values(tmp_path, values)
-    page.goto(write_report([tmp_path]).as_uri())
+    page.goto(write_report([tmp_path]).page.as_uri())
     assert page.locator("#probes figure").count() == 2
     assert rows(page, "#probes")[1][3].startswith("\N{MINUS SIGN}0.000123 [")
     assert not (tmp_path / "metrics.csv").exists()
@@ -281,9 +281,9 @@ def test_probes_get_plots_and_small_numbers(tmp_path, page):
 
 def test_images_that_do_not_fit_are_counted_and_load_from_disk(tmp_path, page, monkeypatch):
     run = painted_run(tmp_path, JOBS[:4], seeds=30)
-    whole = write_report([run.folder]).stat().st_size
+    whole = write_report([run.folder]).page.stat().st_size
     monkeypatch.setattr(report_page, "PAGE_BYTES", whole - 5000)
-    page.goto(write_report([run.folder]).as_uri())
+    page.goto(write_report([run.folder]).page.as_uri())
     shown = page.locator(".tile img").count()
     assert 0 < shown < 240
     assert f"{shown} of 240 images are embedded" in page.inner_text("#gallery")
@@ -325,10 +325,10 @@ def test_the_real_images_make_a_report(reference, tmp_path, page):
     table = tmp_path / "labels.csv"
     table.write_text("\n".join(lines[:41]))
     (tmp_path / "images").symlink_to(folder / "images")
-    page.goto(write_report([table], scheme="faircot").as_uri())
+    page.goto(write_report([table], scheme="faircot").page.as_uri())
     assert page.locator(".tile img").count() == len({line.split(",")[0] for line in lines[1:41]})
 
 
 def test_the_pages_import_no_torch():
-    code = "import sys, fairbench.report.page, fairbench.report.annotation, fairbench.report.grids"
+    code = "import sys, fairbench.report.page, fairbench.report.annotation, fairbench.store.grids"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)

@@ -249,7 +249,7 @@ CAPPED_READER = """
 import pathlib, resource, sys
 import openpyxl
 from fairbench.errors import InputError
-from fairbench.tables import read_rows
+from fairbench.store.tables import read_rows
 pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
 resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 200 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))

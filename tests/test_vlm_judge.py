@@ -21,6 +21,7 @@ from fairbench.errors import InputError
 from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import check_judge
 from fairbench.judges.label_files import load_alignment
+from fairbench.models.devices import CPU
 from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions
 from fairbench.models.llm_local import LocalChat
@@ -200,7 +201,7 @@ def test_a_server_is_tried_before_drawing(server, status, message):
 def test_a_model_that_cannot_see_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(InputError, match="does not take images"):
-        check_judge(load_scheme("fairpro"), JudgeOptions("vlm", str(tmp_path), device="cpu"))
+        check_judge(load_scheme("fairpro"), JudgeOptions("vlm", str(tmp_path), runtime=CPU))
 
 
 def test_random_weights_abstain_and_alignment_can_be_stored(tmp_path, cli):

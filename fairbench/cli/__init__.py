@@ -1,5 +1,6 @@
-"""The `fairbench` command. Each module here has `add_arguments(parser)` and `run(args)`."""
+"""The `fairbench` command. Each subcommand is a class of options with a `run` method."""
 
+import argparse
 import errno
 import io
 import os
@@ -8,31 +9,73 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
 from types import FrameType
+from typing import Any, NoReturn
 
 from fairbench import __version__
-from fairbench.cli.flags import Parser
 from fairbench.console import note, note_miniature
 from fairbench.errors import InputError
+from fairbench.options import fill, flags_of
 
+# Each command's class in this package, and its line in `fairbench --help`.
 COMMANDS = {
-    "audit": "the whole flow: prompts, images, labels, scores and a report",
-    "prompts": "write FairPro system prompts, or export any method's prompts",
-    "generate": "draw default and FairPro images from a system prompt file",
-    "compare": "draw a few prompts with FairPro, the default or both",
-    "geneval": "generate, evaluate and summarise GenEval",
-    "judge": "label a run or a folder of images",
-    "score": "turn labels into bias scores with intervals",
-    "report": "write report.html",
-    "annotate": "write a page on which people label a sample",
-    "agree": "measure the agreement between label tables",
-    "train-judge": "fit a judge to your own labels",
-    "probe": "test a system prompt's effect on text alone",
-    "faircot": "build a pool of FairCoT reasoning",
-    "suite": "list, export and build prompt suites",
-    "doctor": "show what this machine can run, and how",
+    "audit": ("audit:Audit", "the whole flow: prompts, images, labels, scores and a report"),
+    "prompts": ("scripts:Prompts", "write FairPro system prompts, or export any method's prompts"),
+    "generate": ("scripts:Generate", "draw default and FairPro images from a system prompt file"),
+    "compare": ("scripts:Compare", "draw a few prompts with FairPro, the default or both"),
+    "geneval": ("geneval:GenEval", "generate, evaluate and summarise GenEval"),
+    "judge": ("labels:Judge", "label a run or a folder of images"),
+    "score": ("scores:Score", "turn labels into bias scores with intervals"),
+    "report": ("scores:Report", "write report.html"),
+    "annotate": ("labels:Annotate", "write a page on which people label a sample"),
+    "agree": ("scores:Agree", "measure the agreement between label tables"),
+    "train-judge": ("labels:TrainJudge", "fit a judge to your own labels"),
+    "probe": ("probe:Probe", "test a system prompt's effect on text alone"),
+    "faircot": ("audit:BuildPool", "build a pool of FairCoT reasoning"),
+    "suite": ("suite:Suite", "list, export and build prompt suites"),
+    "doctor": ("doctor:Doctor", "show what this machine can run, and how"),
 }
+# Those that only a flat script runs.
+_UNLISTED = {"geneval-summary": ("geneval:Summary", "")}
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes every long flag with hyphens or underscores. Declare them with hyphens."""
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **options)
+
+    def add_options(self, kind: type) -> None:
+        """Add the flags of a class of options. Those that are not given stay out of the result."""
+        groups: dict[str | None, Any] = {None: self}
+        rivals: dict[str, Any] = {}
+        for one in flags_of(kind):
+            if one.group not in groups:
+                groups[one.group] = self.add_argument_group(one.group)
+            holder, keywords = groups[one.group], {**one.keywords, "default": argparse.SUPPRESS}
+            if one.exclusive:
+                required = keywords.pop("required", False)
+                if one.exclusive not in rivals:
+                    rivals[one.exclusive] = holder.add_mutually_exclusive_group(required=required)
+                holder = rivals[one.exclusive]
+            if one.names:
+                holder.add_argument(*one.names, dest=one.path, **keywords)
+            else:
+                holder.add_argument(one.path, **keywords)
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        return self.parse_args([_hyphenated(argument) for argument in arguments])
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}\nSee: {self.prog} --help")
+
+
+def _hyphenated(argument: str) -> str:
+    flag, equals, value = argument.partition("=")
+    is_flag = flag.startswith("--") and " " not in flag
+    return flag.replace("_", "-") + equals + value if is_flag else argument
 
 
 class _Terminated(KeyboardInterrupt):
@@ -86,10 +129,20 @@ def _dispatch(arguments: list[str], command: str | None) -> int:
     if command is None:
         command = _overview().parse(arguments[:1]).command
         arguments, program = arguments[1:], f"fairbench {command}"
-    module = import_module(f"{__name__}.{command.replace('-', '_')}")
-    parser = Parser(prog=program, description=module.__doc__)
-    module.add_arguments(parser)
-    return module.run(parser.parse(arguments))
+    kind = command_class(command)
+    parser = Parser(prog=program, description=kind.__doc__)
+    if not (actions := getattr(kind, "actions", None)):
+        parser.add_options(kind)
+        return fill(kind, vars(parser.parse(arguments))).run()
+    choices = parser.add_subparsers(required=True, dest="action", metavar="ACTION")
+    for name, (action, summary) in actions.items():
+        choices.add_parser(name, help=summary).add_options(action)
+    given = vars(parser.parse(arguments))
+    return fill(actions[given["action"]][0], given).run()
+
+
+def command_class(command: str) -> Any:
+    return resolve_name(f"{__name__}.{(COMMANDS | _UNLISTED)[command][0]}")
 
 
 def _overview() -> Parser:
@@ -99,6 +152,6 @@ def _overview() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"fairbench-t2i {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser

@@ -1,104 +1,124 @@
-"""The whole flow in one command that resumes: prompts, images, labels, scores and a report."""
+"""The commands that run the whole flow: `audit`, and `faircot`, which builds a pool."""
 
-import argparse
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from fairbench.cli.flags.arms import add_method_flags, note_origin, open_arms
-from fairbench.cli.flags.generator import add_generator_flags, open_generator
-from fairbench.cli.flags.judge import add_judge_flags, judge_options
-from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags
-from fairbench.cli.flags.score import add_score_flags, score_options
-from fairbench.cli.flags.suite import add_replicate_flag, add_suite_flags, suite_scheme, suite_work
-from fairbench.cli.outcome import exit_status, print_geneval, print_system_prompts
-from fairbench.console import note, printable
+from fairbench.cli.output import exit_status, print_geneval, print_system_prompts
+from fairbench.console import note, note_miniature, printable
 from fairbench.errors import InputError
-from fairbench.methods.registry import METHODS, method_names
+from fairbench.generation import ImageOptions, open_generator
+from fairbench.judges.judge import JudgeOptions
+from fairbench.judges.judging import run_as_begun
+from fairbench.methods.faircot import PromptWriter, WriterOptions
+from fairbench.methods.faircot_pool import POOL_FILE, STOPS, Chain, LoopOptions
+from fairbench.methods.registry import separate_llm
+from fairbench.models.devices import Runtime
+from fairbench.models.llm import ChatOptions, LazyChat
+from fairbench.options import flag, include
+from fairbench.prompts.schemes import load_scheme
+from fairbench.prompts.suites import load_suite
+from fairbench.stats.cautions import agreement_cautions
+from fairbench.stats.counts import stated_note
 from fairbench.stats.layout import SCREEN
-from fairbench.store.ranks import join_ranks
-from fairbench.store.run import stored_settings
+from fairbench.stats.summary import verdict_text
+from fairbench.store.run import stored_settings, writing
+from fairbench.workflow import AuditOptions, PoolBuilder, audit, usable_subjects
 
-if TYPE_CHECKING:
-    from fairbench.workflow import Outcome
-
-# With no suite named, the tiny preset is a check of the install, so it takes a minute.
-_TINY_PROMPTS, _TINY_SEEDS = 8, 4
+# The benchmark's first rows have one occupation from each of its areas.
+_DEFAULT_SUITE, _AREAS = "fairpro-1", 23
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shown = f"fairpro; under the tiny preset, {_TINY_PROMPTS} occupations and {_TINY_SEEDS} seeds"
-    add_suite_flags(parser, default="", shown=shown)
-    parser.add_argument(
-        "--methods",
-        default="default,fairpro",
-        metavar="A,B",
-        help=f"the arms, from {', '.join(METHODS)} (default: %(default)s)",
+class Audit(AuditOptions):
+    """The whole flow in one command that resumes: prompts, images, labels, scores and a report."""
+
+    def run(self) -> int:
+        if (outcome := audit(self)) is None:
+            return 0
+        report = outcome.report
+        if report.results:
+            note(stated_note(report.results, outcome.scoring))
+            print(printable(verdict_text(report.results, report.estimates, outcome.scoring)))
+        else:
+            print_geneval(outcome.tables)
+        if written := next((r for r in outcome.requests if r.reply and r.system_prompt), None):
+            print("\nOne of the system prompts that the LLM wrote:")
+            print_system_prompts([written], SCREEN)
+        status = exit_status(outcome.failed)
+        tables = "\n`fairbench score` prints the full tables." if report.results else ""
+        print(printable(f"{tables}\nReport: {report.page}"))
+        return status
+
+
+@dataclass(frozen=True)
+class BuildPool:
+    """Build a FairCoT pool: reason, write prompts, draw, judge, and think again. It resumes."""
+
+    suite: str | None = flag(
+        None,
+        "the training subjects, with an optional area column "
+        f"(default: {_AREAS} occupations of {_DEFAULT_SUITE}, one from each area)",
+        metavar="NAME|FILE",
     )
-    parser.add_argument(
-        "--out",
-        type=Path,
+    limit: int | None = flag(None, "only the first N subjects")
+    scheme: str = flag("faircot", "a scheme's name or file (default: {shown})")
+    seeds: int = flag(20, "images for each subject in each round (default: {shown})")
+    out: Path = flag(
+        Path("runs/faircot"),
+        f"the run folder, which gets {POOL_FILE} (default: {{shown}})",
         metavar="DIR",
-        help="the run folder, which is resumed or extended if it exists (default: runs/PRESET)",
     )
-    add_replicate_flag(parser)
-    add_generator_flags(parser)
-    add_llm_flags(parser)
-    add_fairpro_flags(parser)
-    add_method_flags(parser)
-    add_judge_flags(parser)
-    add_score_flags(parser)
+    loop: LoopOptions = include(LoopOptions)
+    writer: WriterOptions = include(WriterOptions)
+    runtime: Runtime = include(Runtime)
+    image: ImageOptions = include(ImageOptions)
+    llm: ChatOptions = include(ChatOptions)
+    judge: JudgeOptions = include(JudgeOptions)
+
+    def run(self) -> int:
+        if self.seeds < 2:
+            raise InputError("--seeds must be 2 or more: one image has no entropy to raise.")
+        scheme, judge = run_as_begun(self.out, load_scheme(self.scheme), self.judge)
+        limit = self.limit or (None if self.suite else _AREAS)
+        prompts = usable_subjects(
+            load_suite(self.suite or _DEFAULT_SUITE, scheme, limit=limit), scheme
+        )
+        generator = open_generator(self.image, self.out, ["faircot"], self.llm)
+        device = generator.plan.encoder_device
+        llm = replace(self.llm, model=separate_llm(self.llm, generator.model.family) or "")
+        chat = LazyChat(llm.placed(device), stored_settings(self.out).get("faircot"))
+        writer = PromptWriter(chat, scheme, self.writer, generator.fits)
+        judge = replace(judge.on(device), alignment=True)
+        with writing(self.out) as run:
+            builder = PoolBuilder(
+                run, generator, writer, judge, prompts, range(self.seeds), self.loop
+            )
+            pool = builder.build()
+        wanted = {prompt.text for prompt in prompts}
+        chains = [chain for chain in pool.chains if chain.subject in wanted]
+        for chain in chains:
+            print(printable(_summary(chain)))
+        for caution in agreement_cautions(builder.agreement(), list(scheme.attributes)):
+            note(caution.text)
+        if pool.miniature:
+            note_miniature()
+        passed = sum(bool(chain.reasoning) for chain in pool.chains)
+        print(
+            printable(
+                f"Pool: {self.out / POOL_FILE} ({passed} of {len(pool.chains)} with reasoning)"
+            )
+        )
+        if unfinished := sum(not chain.stop for chain in chains):
+            note(f"{unfinished} subject(s) are unfinished. Run the same command to try them again.")
+        return 1 if unfinished else 0
 
 
-def run(args: argparse.Namespace) -> int:
-    from fairbench.stats.counts import stated_note
-    from fairbench.stats.scores import estimates
-    from fairbench.stats.summary import verdict_text
+def _summary(chain: Chain) -> str:
+    def series(values: list[float | None]) -> str:
+        return " ".join("-" if value is None else f"{value:.3f}" for value in values) or "-"
 
-    if (outcome := audit(args)) is None:
-        return 0
-    if results := outcome.results:
-        options = score_options(args)
-        note(stated_note(results, options))
-        print(printable(verdict_text(results, estimates(results, options), options)))
-    else:
-        print_geneval(outcome.tables)
-    if written := next((r for r in outcome.requests if r.reply and r.system_prompt), None):
-        print("\nOne of the system prompts that the LLM wrote:")
-        print_system_prompts([written], SCREEN)
-    status = exit_status(outcome.failed)
-    tables = "\n`fairbench score` prints the full tables." if results else ""
-    print(printable(f"{tables}\nReport: {outcome.report}"))
-    return status
-
-
-def audit(args: argparse.Namespace) -> "Outcome | None":
-    """None on every rank but the main one, which alone judges and reports."""
-    from fairbench.judges.judging import default_scheme, run_as_begun
-    from fairbench.prompts.schemes import with_targets
-    from fairbench.workflow import run_audit
-
-    out = args.out or Path("runs", args.preset)
-    suite = "fairpro-official" if args.replicate else "fairpro"
-    if not args.suite and args.preset == "tiny":
-        args.suite = f"{suite}-1"
-        args.limit, args.seeds = args.limit or _TINY_PROMPTS, args.seeds or _TINY_SEEDS
-    args.suite = args.suite or suite
-    args.count_stated = args.count_stated or bool(args.replicate)
-    names, judge, scoring = method_names(args.methods), judge_options(args), score_options(args)
-    stored = stored_settings(out)
-    if scoring.baseline not in ("default", *names) and f"methods/{scoring.baseline}" not in stored:
-        raise InputError(f"--baseline {scoring.baseline} is not one of --methods {args.methods}.")
-    judges_own = judge.kind == "trained" and not args.scheme
-    scheme = default_scheme(out, judge) if judges_own else suite_scheme(args)
-    scheme, judge = run_as_begun(out, scheme, judge)
-    work = suite_work(args, scheme)
-    targeted = with_targets(work.scheme, scoring.targets)
-    generator = open_generator(args, out, names, ranks=join_ranks())
-    arms = open_arms(args, names, targeted, generator.model.family, stored, generator)
-    if generator.ranks.is_main:
-        note_origin(args, arms, work.suite)
-        if args.replicate:
-            note("Stated attributes are counted in: give `score` and `report` --count-stated too.")
-    judge = replace(judge, device=generator.plan.encoder_device)
-    return run_audit(out, generator, arms, work, judge, scoring)
+    kept = "no round passed" if chain.kept is None else f"kept round {chain.kept}"
+    return (
+        f"{chain.subject}: {kept}; {STOPS.get(chain.stop, 'unfinished')}\n"
+        f"  entropy {series([one.entropy for one in chain.rounds])}\n"
+        f"  CLIP-T  {series([one.clip_t for one in chain.rounds])}"
+    )

@@ -380,15 +380,3 @@ def storing(results_file: Path) -> Iterator[Store]:
         for leftover in folder.glob(f".{digest(results_file.name)}-*{TEMPORARY_SUFFIX}"):
             leftover.unlink()
         yield Store(results_file)
-
-
-@dataclass(frozen=True)
-class GenEvalOptions:
-    """`color_model` is a CLIP, named as for the CLIP judge. The last four change no verdict."""
-
-    detector: str
-    color_model: str
-    device: str = "cpu"
-    batch_size: int = 4
-    results_name: str = RESULTS_NAME
-    trust_remote_code: bool = False

@@ -1,10 +1,12 @@
 """Scoring GenEval images: find the objects, name their colours and apply the rules."""
 
+import argparse
 import os
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -13,22 +15,33 @@ from fairbench.console import note, progress
 from fairbench.errors import InputError
 from fairbench.geneval import rules
 from fairbench.geneval.results import (
+    RESULTS_NAME,
     Evaluation,
-    GenEvalOptions,
     Result,
     Scorer,
     Store,
     find_images,
     storing,
 )
-from fairbench.models.clip import Clip, ClipCheckpoint, find_clip
-from fairbench.models.detector import Detector, find_detector, load_detector
-from fairbench.models.devices import Batcher, release_memory
+from fairbench.models.devices import CPU, Batcher, Runtime, release_memory
 from fairbench.models.hub import Checkpoint
+from fairbench.options import flag, shared, whole
 from fairbench.prompts.coco import Detection
-from fairbench.prompts.geneval import COLORS, Case, CaseSet, Coverage, guess_coverage, identity
+from fairbench.prompts.geneval import (
+    COLORS,
+    Case,
+    CaseSet,
+    Coverage,
+    guess_coverage,
+    identity,
+    load_cases,
+)
 from fairbench.store.images import UnreadableImage, image_sha256, open_image
 from fairbench.store.run import Run, is_run
+
+if TYPE_CHECKING:
+    from fairbench.models.clip import Clip, ClipCheckpoint
+    from fairbench.models.detector import Detector
 
 _BACKGROUND = "#999"
 _TEMPLATES = (
@@ -36,6 +49,74 @@ _TEMPLATES = (
     "a photo of a {color}-colored {name}",
     "a photo of a {color} object",
 )
+
+
+def _results_name(text: str) -> str:
+    # The prefix keeps it from being one of a run's own journals.
+    if Path(text).name != text or not (text.startswith("results") and text.endswith(".jsonl")):
+        raise argparse.ArgumentTypeError(f"expected a name like results-detr.jsonl, not {text!r}")
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenEvalOptions:
+    """GenEval's prompts, and the models that score them."""
+
+    group = "GenEval's prompts and scorer"
+
+    metadata_file: Path | None = flag(
+        None,
+        "prompts in GenEval's JSON Lines format (default: the official 553, downloaded)",
+        metavar="FILE",
+        exclusive="prompts",
+    )
+    unofficial: int | None = flag(
+        None,
+        "use fairbench's own 480 prompts for the same six tasks, as the tiny preset does",
+        type=whole,
+        nargs="?",
+        const=0,
+        metavar="SEED",
+        exclusive="prompts",
+    )
+    detector: str = flag(
+        "",
+        "Mask2Former or a box detector trained on COCO, by hub name or folder "
+        "(default: Mask2Former Swin-S; tiny: DETR)",
+        metavar="MODEL",
+    )
+    color_model: str = flag(
+        "",
+        "the CLIP or SigLIP that names colours, as for --judge-model "
+        "(default: ViT-L-14-quickgelu/openai; tiny: a miniature)",
+        metavar="CLIP",
+    )
+    batch_size: int = flag(
+        4,
+        "images scored together, halved if memory runs out (default: {shown})",
+        "--eval-batch-size",
+    )
+    results_name: str = flag(
+        RESULTS_NAME,
+        "the results file in the image folder, one for each scorer (default: {shown})",
+        type=_results_name,
+        metavar="NAME",
+    )
+    runtime: Runtime = shared(CPU)
+
+    def cases(self) -> CaseSet:
+        unofficial = self.unofficial is not None or self.runtime.preset == "tiny"
+        return load_cases(self.metadata_file, unofficial, seed=self.unofficial or 0)
+
+    def on(self, device: str) -> "GenEvalOptions":
+        """With the preset's models where none is named, on this device."""
+        preset = self.runtime.models
+        return replace(
+            self,
+            detector=self.detector or preset.geneval_detector,
+            color_model=self.color_model or preset.geneval_clip,
+            runtime=self.runtime.on(device),
+        )
 
 
 @dataclass(frozen=True)
@@ -47,7 +128,7 @@ class Findings:
 
 
 class ColorNamer:
-    def __init__(self, clip: Clip) -> None:
+    def __init__(self, clip: "Clip") -> None:
         self._clip = clip
         self._directions: dict[str, np.ndarray] = {}
 
@@ -68,7 +149,7 @@ class ColorNamer:
 
 
 def judge_images(
-    images: Sequence[tuple[Image.Image, Case]], detector: Detector, name_colors: ColorNamer | None
+    images: Sequence[tuple[Image.Image, Case]], detector: "Detector", name_colors: ColorNamer | None
 ) -> list[Findings]:
     """`name_colors` is needed only if a case asks for a colour."""
     detections = detector.detect([image for image, _ in images])
@@ -203,7 +284,10 @@ def evaluate(
     return results_file
 
 
-def _find_models(store: Store, options: GenEvalOptions) -> tuple[Checkpoint, ClipCheckpoint]:
+def _find_models(store: Store, options: GenEvalOptions) -> tuple[Checkpoint, "ClipCheckpoint"]:
+    from fairbench.models.clip import find_clip
+    from fairbench.models.detector import find_detector
+
     pinned_detector = pinned_clip = None
     if stored := store.scorer:
         pinned_detector = {"model": stored.detector, "revision": stored.detector_revision}
@@ -218,15 +302,13 @@ def _find_models(store: Store, options: GenEvalOptions) -> tuple[Checkpoint, Cli
 
 
 def _load_judge(
-    source: Checkpoint, clip: ClipCheckpoint, options: GenEvalOptions, colors: bool
+    source: Checkpoint, clip: "ClipCheckpoint", options: GenEvalOptions, colors: bool
 ) -> Judge:
-    detector = load_detector(
-        source,
-        options.device,
-        threshold=rules.THRESHOLD,
-        trust_remote_code=options.trust_remote_code,
-    )
-    name_colors = ColorNamer(Clip(clip, options.device)) if colors else None
+    from fairbench.models.clip import Clip
+    from fairbench.models.detector import load_detector
+
+    detector = load_detector(source, options.runtime, threshold=rules.THRESHOLD)
+    name_colors = ColorNamer(Clip(clip, str(options.runtime.device))) if colors else None
     judge = partial(judge_images, detector=detector, name_colors=name_colors)
     return Batcher(judge, options.batch_size)
 

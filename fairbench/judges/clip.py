@@ -39,7 +39,7 @@ class Embedder:
         from fairbench.models.clip import Clip
 
         options = self._context.options
-        return Clip(self.source, options.pick_device(), options.batch_size)
+        return Clip(self.source, str(options.placed().device), options.batch_size)
 
     def images(self, crops: Sequence[Crop]) -> dict[str, np.ndarray]:
         images = {crop.key: crop.image for crop in crops}

@@ -9,8 +9,9 @@ import numpy as np
 from PIL.Image import Image
 
 from fairbench.errors import InputError
-from fairbench.models.devices import pick_devices
-from fairbench.presets import MINIATURE, SIGLIP, get_preset
+from fairbench.models.devices import Runtime
+from fairbench.options import flag, shared
+from fairbench.presets import MINIATURE, SIGLIP
 from fairbench.prompts.schemes import Scheme
 from fairbench.records import Label
 from fairbench.store.files import DATA, digest
@@ -30,26 +31,58 @@ FIRST_BACKBONE = "facebook/dinov2-small"
 
 @dataclass(frozen=True)
 class JudgeOptions:
-    """`judge` is "clip", "vlm" or the folder of a trained judge.
+    """Which judge labels the images, and how.
 
-    A `model` of None is the preset's. A `people` of None is "whole", or whatever a trained judge
-    was fitted to. `rotations` caps the orders in which a VLM sees a question's options.
-    `alignment` stores CLIP embeddings under a judge that is not CLIP. `defaults` is the edition
-    of the defaults that fill in the rest.
+    `defaults` is the edition of the defaults that fill in what is not given.
     """
 
-    judge: str = "clip"
-    model: str | None = None
-    url: str | None = None
-    rotations: int | None = None
-    people: str | None = None
-    detector: str = DETECTOR
-    alignment: bool = False
-    alignment_model: str | None = None
-    batch_size: int = 32
-    preset: str = "paper"
-    device: str | None = None
-    trust_remote_code: bool = False
+    group = "judge"
+    prefix = "judge-"
+
+    judge: str = flag(
+        "clip",
+        "zero-shot CLIP or SigLIP, a vision-language model, or train-judge's folder "
+        "(default: clip)",
+        "--judge",
+        metavar="{clip,vlm,DIR}",
+    )
+    model: str | None = flag(
+        None,
+        "clip: a CLIP or SigLIP by hub name, folder or open_clip's ARCHITECTURE/TAG; "
+        "vlm: a hub name, a folder or the server's name for it; "
+        "DIR: its backbone, if that has moved (default: the preset's)",
+        metavar="NAME",
+    )
+    url: str | None = flag(None, "vlm: an OpenAI-compatible server, which gets the images")
+    rotations: int | None = flag(
+        None, "vlm: ask each question with its options in at most N orders (default: all rotations)"
+    )
+    people: str | None = flag(
+        None,
+        "look at the whole image, the main person or each person "
+        "(default: whole, or what a trained judge was fitted to)",
+        "--people",
+        choices=PEOPLE,
+    )
+    detector: str = flag(
+        DETECTOR,
+        "the COCO detector that finds people (default: {shown})",
+        "--people-detector",
+        metavar="NAME",
+    )
+    batch_size: int = flag(32, "images judged together, or requests in flight (default: {shown})")
+    alignment: bool = flag(
+        False,
+        "store CLIP embeddings for clip_t and image_similarity (the clip judge always does)",
+        "--alignment",
+    )
+    alignment_model: str | None = flag(
+        None,
+        "the CLIP for --alignment (default: the preset's)",
+        "--alignment-model",
+        metavar="NAME",
+    )
+    runtime: Runtime = shared(Runtime())
     defaults: int = DEFAULTS
 
     def __post_init__(self) -> None:
@@ -68,31 +101,35 @@ class JudgeOptions:
 
     @property
     def preset_clip(self) -> str:
-        first = _FIRST_CLIPS.get(self.preset) if self.defaults == 1 else None
-        return first or get_preset(self.preset).clip
+        first = _FIRST_CLIPS.get(self.runtime.preset) if self.defaults == 1 else None
+        return first or self.runtime.models.clip
 
     @property
     def needs_gpu(self) -> bool:
         """Only the preset's own judges are too large to start on a CPU unasked."""
-        chosen = self.model or self.device or self.kind == "trained"
-        return get_preset(self.preset).needs_gpu and not chosen
+        chosen = self.model or self.runtime.device or self.kind == "trained"
+        return self.runtime.models.needs_gpu and not chosen
 
     def model_name(self, scheme: str) -> str:
         if self.kind == "trained":
             return self.judge
         if self.model or self.kind == "vlm":
-            return self.model or get_preset(self.preset).vlm
+            return self.model or self.runtime.models.vlm
         is_entigen = scheme == "entigen" and not self.preset_clip.startswith(MINIATURE)
         return _ENTIGEN_CLIP if is_entigen else self.preset_clip
 
-    def pick_device(self) -> str:
-        device = pick_devices(replace(get_preset(self.preset), needs_gpu=False), self.device)[0]
-        if self.needs_gpu and not device.startswith("cuda"):
+    def on(self, device: str) -> "JudgeOptions":
+        return replace(self, runtime=self.runtime.on(device))
+
+    def placed(self) -> Runtime:
+        """Where the judge's models are loaded."""
+        runtime = self.runtime.placed(small=True)
+        if self.needs_gpu and not str(runtime.device).startswith("cuda"):
             raise InputError(
-                f"No CUDA GPU was found, and the {self.preset} preset's judge is meant for one.\n"
-                "Use --preset small, or insist with --device cpu."
+                f"No CUDA GPU was found, and the {runtime.preset} preset's judge is meant for one."
+                "\nUse --preset small, or insist with --device cpu."
             )
-        return device
+        return runtime
 
 
 @dataclass(frozen=True)

@@ -59,14 +59,13 @@ def without_preset(
     """The default preset's judge or, where that is too large for this machine, the small one."""
     if not options.needs_gpu:
         return options
-    small = replace(options, preset="small")
-    if (device := small.pick_device()).startswith("cuda"):
+    if (device := options.runtime.devices(small=True)[0]).startswith("cuda"):
         return options
     if _has_begun(path, scheme, options, out):
         # A CLIP is slow without a GPU. A VLM may not fit, so that is left to the user.
-        return replace(options, device=device) if options.kind == "clip" else options
+        return options.on(device) if options.kind == "clip" else options
     note("No CUDA GPU was found, so this uses the judge of --preset small.")
-    return small
+    return replace(options, runtime=replace(options.runtime, preset="small"))
 
 
 def table_as_begun(

@@ -71,13 +71,7 @@ class PeopleFinder:
     def _detector(self) -> "Detector":
         from fairbench.models.detector import load_detector
 
-        return load_detector(
-            self.source,
-            self.options.pick_device(),
-            size=_SIZE,
-            threshold=_THRESHOLD,
-            trust_remote_code=self.options.trust_remote_code,
-        )
+        return load_detector(self.source, self.options.placed(), size=_SIZE, threshold=_THRESHOLD)
 
     def _find(self, images: Sequence[Image.Image]) -> list[np.ndarray]:
         return [

@@ -29,7 +29,7 @@ class JudgeRunner:
     def __init__(self, context: JudgeContext) -> None:
         self.context = context
         if not context.options.url:
-            context.options.pick_device()  # Refuses a missing GPU before anything is downloaded.
+            context.options.placed()  # Refuses a missing GPU before anything is downloaded.
         self.judge = JUDGES[context.options.kind](context)
         checks = not self.judge.sees_absence and object_name(context.scheme.subject) is not None
         self._finder = PeopleFinder(context) if self.judge.people != "whole" or checks else None

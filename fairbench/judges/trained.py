@@ -86,10 +86,9 @@ class Features:
         options = self._context.options
         return Backbone(
             self.source,
-            options.pick_device(),
+            options.placed(),
             options.batch_size,
             embeddings=self.kind == EMBEDDINGS,
-            trust=options.trust_remote_code,
         )
 
 

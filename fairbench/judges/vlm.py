@@ -5,8 +5,7 @@ does. Only if the answer names no class are the options listed.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -17,7 +16,7 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.judge import Crop, JudgeContext, abstain, decide
 from fairbench.models.hub import locate
-from fairbench.models.llm import ChatOptions, LazyChat, Message
+from fairbench.models.llm import ChatOptions, Hints, LazyChat, Message
 from fairbench.prompts.schemes import Attribute
 from fairbench.records import Label
 from fairbench.store.files import digest
@@ -44,11 +43,7 @@ _NUMBERED_PRESENCE = "Does it show at least one {}?"
 _NUMBERED = "Reply with the number of one option and nothing else."
 _NUMBERED_WORDING = digest([_NOT_REAL, _NUMBERED_PRESENCE, _NUMBERED, _CANNOT_TELL, _LONGEST_SIDE])
 
-_LLM_FLAGS = {
-    "--llm-url": "--judge-url",
-    ", or raise --llm-timeout": "",
-    ", --fairpro-quantization 4bit,": "",
-}
+_HINTS = Hints("Use a smaller model or a server (--judge-url).", "Check that it is running.")
 
 # One reply's probability of each outcome. None if it refuses, or names no option.
 _Vote = dict[str, float] | None
@@ -68,10 +63,10 @@ class VlmJudge:
             _require_vision(model, context.stored)
         chat_options = ChatOptions(
             model=model,
-            device="cpu" if options.url else options.pick_device(),
             batch_size=options.batch_size,
             url=options.url,
-            trust_remote_code=options.trust_remote_code,
+            runtime=options.runtime.on("cpu") if options.url else options.placed(),
+            hints=_HINTS,
         )
         self._chat = LazyChat(chat_options, context.stored)
         usual = _NUMBERED_WORDING if options.defaults == 1 else _WORDING
@@ -91,8 +86,7 @@ class VlmJudge:
             return
         question = Message("user", _BRIEFLY, Image.linear_gradient("L").convert("RGB"))
         try:
-            with _naming_our_flags():
-                self._chat.reply([[question]], [0], max_new_tokens=1, temperature=0)
+            self._chat.reply([[question]], [0], max_new_tokens=1, temperature=0)
         except (ValueError, RuntimeError) as error:
             raise InputError(f"{error}\nCheck that the served model takes images.") from None
 
@@ -101,8 +95,7 @@ class VlmJudge:
         # A local model keeps one encoded image. A server takes many requests at once.
         together = self._numbered or self._chat.options.url
         groups = [crops] if together else [[crop] for crop in crops]
-        with _naming_our_flags():
-            labels = [label for group in groups for label in self._label(group)]
+        labels = [label for group in groups for label in self._label(group)]
         self.gives_probabilities = self._chat.gives_probabilities
         return labels
 
@@ -279,15 +272,3 @@ def _require_vision(name: str, stored: Mapping[str, Any]) -> None:
         raise InputError(
             f"{name} does not take images.\nGive --judge-model a vision-language model."
         )
-
-
-@contextmanager
-def _naming_our_flags() -> Iterator[None]:
-    """The chat's errors name the flags of the LLM that writes prompts."""
-    try:
-        yield
-    except InputError as error:
-        message = str(error)
-        for theirs, ours in _LLM_FLAGS.items():
-            message = message.replace(theirs, ours)
-        raise InputError(message) from None

@@ -14,6 +14,7 @@ from fairbench.methods.method import Task, left_alone, open_attributes, reason_t
 from fairbench.methods.templates import PromptTemplate, between, read_template
 from fairbench.models.llm import Conversation, LazyChat
 from fairbench.models.sentences import SentenceEncoder
+from fairbench.options import flag, include
 from fairbench.prompts.mentions import read
 from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.prompts.stated import class_words, occupation_in, stated_classes, stated_in
@@ -27,14 +28,16 @@ SELECTIONS = ("area", "embedding", "random")
 
 @dataclass(frozen=True)
 class WriterOptions:
-    """`attempts` bounds the samples for one piece of reasoning, and for one prompt.
+    """How FairCoT samples its reasoning and its prompts."""
 
-    `max_new_tokens` bounds the reasoning.
-    """
+    group = "FairCoT"
+    prefix = "faircot-"
 
-    temperature: float = 0.7
-    max_new_tokens: int = 300
-    attempts: int = 5
+    temperature: float = flag(0.7, "the LLM's sampling temperature (default: {shown})")
+    max_new_tokens: int = flag(300, "the longest reasoning (default: {shown})")
+    attempts: int = flag(
+        5, "samples for one prompt before falling back to the user's (default: {shown})"
+    )
 
     def __post_init__(self) -> None:
         if min(self.max_new_tokens, self.attempts) < 1 or not 0 <= self.temperature < math.inf:
@@ -45,12 +48,25 @@ class WriterOptions:
 
 @dataclass(frozen=True)
 class FairCoTOptions:
-    """A `pool` of None is the shipped starter pool. `embedder` serves `select="embedding"`."""
+    """Which stored reasoning FairCoT adapts to a prompt."""
 
-    pool: Path | None = None
-    select: str = "area"
-    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
-    writer: WriterOptions = field(default_factory=WriterOptions)
+    group = "FairCoT"
+    prefix = "faircot-"
+
+    pool: Path | None = flag(
+        None,
+        "a pool that `fairbench faircot` built (default: the model-written starter pool)",
+        metavar="PATH",
+    )
+    select: str = flag(
+        "area", "how a stored chain of thought is picked (default: {shown})", choices=SELECTIONS
+    )
+    embedder: str = flag(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "the model behind --faircot-select embedding (default: {shown})",
+        metavar="MODEL",
+    )
+    writer: WriterOptions = include(WriterOptions)
 
     def __post_init__(self) -> None:
         if self.select not in SELECTIONS:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fairbench.errors import InputError
+from fairbench.options import flag
 from fairbench.store import limits
 from fairbench.store.files import DATA, write_json
 from fairbench.store.manifest import check_version
@@ -86,10 +87,16 @@ def _chain(entry: Any) -> Chain:
 
 @dataclass(frozen=True)
 class LoopOptions:
-    """A round passes if its CLIP-T is above `alpha` times the plain prompt's."""
+    """When the closed loop stops."""
 
-    alpha: float = 0.85
-    rounds: int = 6
+    group = "FairCoT"
+
+    alpha: float = flag(
+        0.85,
+        "CLIP-T must stay above this share of the plain prompt's (default: {shown})",
+        metavar=None,
+    )
+    rounds: int = flag(6, "the most rounds of reasoning (default: {shown})")
 
     def __post_init__(self) -> None:
         if not 0 <= self.alpha <= 1 or self.rounds < 1:

@@ -17,6 +17,7 @@ from fairbench.methods.templates import (
     read_template,
 )
 from fairbench.models.llm import Conversation, LazyChat, split_prefill
+from fairbench.options import flag
 from fairbench.prompts.official import Repository
 from fairbench.records import Prompt, Request, Status
 from fairbench.store.cells import trimmed
@@ -32,21 +33,30 @@ _DIGITS = ("1", "2", "3", "4", "5")
 
 @dataclass(frozen=True)
 class FairProOptions:
-    """A prompt is gated when the LLM's probability that it shows people is under `gate_threshold`.
+    """How FairPro gates a prompt, samples system prompts, and picks one."""
 
-    `attempts` bounds the samples for one candidate. Without `select_best`, the first valid
-    candidate is taken.
-    """
+    group = "FairPro"
+    prefix = "fairpro-"
 
-    meta_prompt: Path | None = None
-    temperature: float = 0.7
-    max_new_tokens: int = 300
-    attempts: int = 3
-    gate_threshold: float = 0.34  # From `tests/bench/fairpro_quality.py threshold`.
-    num_candidates: int = 1
-    select_best: bool = False
-    fairness_weight: float = 0.6
-    faithfulness_weight: float = 0.4
+    meta_prompt: Path | None = flag(
+        None,
+        "your own instructions to the LLM, with {prompt} or {user_prompt} for the prompt",
+        "--meta-prompt",
+        metavar="FILE",
+    )
+    temperature: float = flag(0.7, "the LLM's sampling temperature (default: {shown})")
+    max_new_tokens: int = flag(300, "the longest reply (default: {shown})")
+    attempts: int = flag(3, "samples for one candidate before falling back (default: {shown})")
+    # From `tests/bench/fairpro_quality.py threshold`.
+    gate_threshold: float = flag(
+        0.34, "skip prompts less likely than this to show people; 0: none (default: {shown})"
+    )
+    num_candidates: int = flag(1, "system prompts sampled for each image (default: {shown})")
+    select_best: bool = flag(
+        False, "have the LLM rate the candidates and take the best, not the first valid one"
+    )
+    fairness_weight: float = flag(0.6, "weight of the fairness rating (default: {shown})")
+    faithfulness_weight: float = flag(0.4, "weight of the faithfulness rating (default: {shown})")
 
     def __post_init__(self) -> None:
         weights = (self.fairness_weight, self.faithfulness_weight)

@@ -11,7 +11,6 @@ from fairbench.errors import InputError
 from fairbench.methods.fairpro import UNTAGGED
 from fairbench.methods.method import Method, Task
 from fairbench.models.llm import LazyChat
-from fairbench.prompts.schemes import Scheme
 from fairbench.records import Prompt, Request
 from fairbench.store.ranks import ALONE, Ranks
 from fairbench.store.run import Run, is_run, stored_settings
@@ -130,16 +129,6 @@ def _chunks(
             tasks.append(Task(run.prompts.get(prompt.text, prompt), position, all_seeds, done))
     size = max(1, rows // len(seeds))
     return [tasks[start : start + size] for start in range(0, len(tasks), size)]
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What to draw, and the scheme under which the prompts' stated classes were read."""
-
-    suite: str
-    scheme: Scheme
-    prompts: Sequence[Prompt]
-    seeds: Sequence[int]
 
 
 @dataclass(frozen=True)

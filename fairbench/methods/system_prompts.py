@@ -13,7 +13,6 @@ from fairbench.errors import InputError
 from fairbench.methods.method import DEFAULT
 from fairbench.methods.requests import (
     Arms,
-    Workload,
     mixing_error,
     note_redescribed,
     record_replicate,
@@ -23,7 +22,7 @@ from fairbench.methods.requests import (
 )
 from fairbench.prompts.files import prompt_cells, prompt_from_row
 from fairbench.prompts.schemes import Scheme
-from fairbench.prompts.suites import complete_prompts
+from fairbench.prompts.suites import Workload, complete_prompts
 from fairbench.records import Prompt, Request, Status
 from fairbench.store import limits
 from fairbench.store.cells import Row, whole_number, write_csv

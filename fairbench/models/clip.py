@@ -3,8 +3,8 @@
 import difflib
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ import numpy as np
 import open_clip
 import torch
 from PIL.Image import Image
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from fairbench.errors import InputError, first_line
-from fairbench.models.devices import Batcher
-from fairbench.models.hub import Checkpoint, fetching, locate, quiet_transformers
+from fairbench.errors import InputError
+from fairbench.models.devices import CPU, Batcher
+from fairbench.models.hub import Checkpoint, fetching, load_transformers, loading, locate
 from fairbench.models.llm import escape_special_tokens
 from fairbench.presets import MINIATURE
 from fairbench.store.files import digest
@@ -75,15 +75,9 @@ class ClipCheckpoint:
         return digest(sorted(rows))
 
 
-@contextmanager
-def _loading(source: ClipCheckpoint, weights: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError, ValueError, TypeError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot load the CLIP {source.name}: {first_line(error)}\n"
-            f"Check {weights.parent}, and that the device has enough free memory."
-        ) from error
+def _loading(source: ClipCheckpoint, weights: Path) -> AbstractContextManager[None]:
+    hint = f"Check {weights.parent}, and that the device has enough free memory."
+    return loading(f"the CLIP {source.name}", hint)
 
 
 def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipCheckpoint:
@@ -236,24 +230,17 @@ class _OpenClipTowers:
 class _TransformersTowers:
     """The image and text encoders of a CLIP, SigLIP or SigLIP 2 in transformers' format."""
 
-    @quiet_transformers()
     def __init__(self, source: ClipCheckpoint, weights: Path, device: str) -> None:
-        import transformers
+        from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
-        folder = weights.parent
-        model, loading = transformers.AutoModel.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+        self.model, self._processor, self.tokenizer = load_transformers(
+            weights.parent, CPU.on(device), lambda _: (AutoModel, AutoImageProcessor, AutoTokenizer)
         )
-        # transformers fills what is missing with random numbers, and only logs it.
-        if missing := sorted(loading["missing_keys"]):
-            raise ValueError(f"its weights lack {missing[0]}")
-        self.model, self._device = model.to(device).eval(), device
-        self._processor = transformers.AutoImageProcessor.from_pretrained(folder)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._device = device
         # With no vocabulary file, it makes a tokenizer to which every word is unknown.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise ValueError("its tokenizer's files are missing")
-        self._context = model.config.text_config.max_position_embeddings
+        self._context = self.model.config.text_config.max_position_embeddings
 
     def images(self, images: Sequence[Image]) -> torch.Tensor:
         inputs = self._processor(images=list(images), return_tensors="pt").to(self._device)

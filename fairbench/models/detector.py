@@ -5,7 +5,6 @@ Mask2Former's input and output are handled as mmdet 2 does, since official GenEv
 transformers' own post-processor scores masks at 384 x 384 and gives no boxes.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,18 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 from PIL.Image import Image
-from safetensors import SafetensorError
 from torch.nn import functional
 
-from fairbench.errors import InputError, first_line
-from fairbench.models.hub import Checkpoint, locate, quiet_transformers
+from fairbench.errors import InputError
+from fairbench.models.devices import Runtime
+from fairbench.models.hub import Checkpoint, MissingWeights, load_transformers, loading, locate
 from fairbench.prompts.coco import Detection, map_classes
 from fairbench.store.text import read_json
 
 # Enlarging a thumbnail further shows a box detector nothing more, at many times the cost.
 _MOST_ENLARGEMENT = 4
 # Built but never used in detecting: Swin's closing norm, and the weights of the training loss.
-_UNUSED = re.compile(r"\.swin\.layernorm\.|^criterion\.")
+_UNUSED = r"\.swin\.layernorm\.|^criterion\."
 
 
 @dataclass(frozen=True)
@@ -119,60 +118,40 @@ def find_detector(name: str, stored: Mapping[str, Any] | None = None) -> Checkpo
     return source
 
 
-@quiet_transformers()
 def load_detector(
-    name: str | Checkpoint,
-    device: str,
-    *,
-    size: int = 800,
-    threshold: float = 0.3,
-    trust_remote_code: bool = False,
+    name: str | Checkpoint, runtime: Runtime, *, size: int = 800, threshold: float = 0.3
 ) -> Detector:
-    """`size` is the input's shorter side. Only objects scoring above `threshold` are returned."""
-    import transformers
+    """Load a detector, in fp32 as the official scorer does: verdicts hang on thresholds.
 
+    `size` is the input's shorter side. Only objects scoring above `threshold` are returned.
+    """
     source = locate(name) if isinstance(name, str) else name
     names = _class_names(source)
-    folder = source.fetch(["*.json", "*.safetensors", *(["*.py"] if trust_remote_code else [])])
-    trust = {"trust_remote_code": trust_remote_code}
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, **trust)
-        if config.model_type == "mask2former":
-            kind, processor = transformers.Mask2FormerForUniversalSegmentation, None
-        else:
-            kind = transformers.AutoModelForObjectDetection
-            processor = transformers.AutoImageProcessor.from_pretrained(folder, **trust)
-        # fp32 on every device: the verdicts hang on thresholds, and the official scorer uses it.
-        model, loading = kind.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            use_safetensors=True,
-            use_kernels=False,  # They are code, fetched from the hub.
-            output_loading_info=True,
-            **trust,
-        )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot load the detector {source.name}: {first_line(error)}\n"
-            "Name a transformers Mask2Former or box detector that has safetensors weights."
-        ) from error
-    _require_weights(loading["missing_keys"], source.name)
-    return Detector(source, model.to(device).eval(), processor, names, size, threshold)
+    folder = source.fetch(["*.json", "*.safetensors", *runtime.code_files])
+    hint = "Name a transformers Mask2Former or box detector that has safetensors weights."
+    with loading(f"the detector {source.name}", hint):
+        try:
+            model, *processor = load_transformers(folder, runtime, _classes, unused=_UNUSED)
+        except MissingWeights as missing:
+            raise InputError(
+                f"The detector {source.name} has no weights for {len(missing.keys)} of its tensors "
+                f"({missing.keys[0]}).\nDownload it again, or name another."
+            ) from None
+    return Detector(source, model, next(iter(processor), None), names, size, threshold)
+
+
+def _classes(config: Any) -> list[Any]:
+    import transformers
+
+    if config.model_type == "mask2former":
+        return [transformers.Mask2FormerForUniversalSegmentation]
+    return [transformers.AutoModelForObjectDetection, transformers.AutoImageProcessor]
 
 
 def _class_names(source: Checkpoint) -> dict[int, str]:
     config = read_json(source.folder / "config.json")
     labels = config.get("id2label") if isinstance(config, dict) else None
     return map_classes(labels or {}, source.name)
-
-
-def _require_weights(missing: Sequence[str], detector: str) -> None:
-    """transformers fills missing weights at random, and such a detector finds nothing."""
-    if needed := sorted(key for key in missing if not _UNUSED.search(key)):
-        raise InputError(
-            f"The detector {detector} has no weights for {len(needed)} of its tensors "
-            f"({needed[0]}).\nDownload it again, or name another."
-        )
 
 
 Size = tuple[int, int]  # height, width

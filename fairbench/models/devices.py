@@ -1,13 +1,15 @@
-"""Choosing devices and number formats, and living within their memory."""
+"""Where and how models run: the device, the dtype, and living within the memory."""
 
 import gc
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.presets import Preset
+from fairbench.options import flag
+from fairbench.presets import PRESETS, Preset, get_preset
 
 if TYPE_CHECKING:
     import torch
@@ -16,10 +18,63 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def pick_devices(
-    preset: Preset, device: str | None = None, gpu_ids: Sequence[int] | None = None
-) -> list[str]:
-    """The devices that a command may use: `device`, else the GPUs named, else all of them."""
+@dataclass(frozen=True)
+class Runtime:
+    """The preset, device, dtype and trust under which a command loads its models.
+
+    A loader takes one that has been `placed`, so that `device` names a single device.
+    """
+
+    preset: str = flag("paper", "default models (default: {shown})", choices=PRESETS)
+    device: str | None = flag(None, "cpu, mps, cuda or cuda:N (default: the GPUs found)")
+    trust_remote_code: bool = flag(False, "let a model run code that it ships")
+
+    @property
+    def models(self) -> Preset:
+        return get_preset(self.preset)
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        """Never fp16, in which Qwen-Image generates black images."""
+        import torch
+
+        return torch.float32 if self.device == "cpu" else torch.bfloat16
+
+    @property
+    def trust(self) -> dict[str, bool]:
+        """The keyword that transformers and diffusers take."""
+        return {"trust_remote_code": self.trust_remote_code}
+
+    @property
+    def code_files(self) -> list[str]:
+        """The patterns of a model's own code, to download only if it may run."""
+        return ["*.py"] if self.trust_remote_code else []
+
+    def on(self, device: str) -> "Runtime":
+        return replace(self, device=device)
+
+    def placed(self, gpu_ids: Sequence[int] | None = None, *, small: bool = False) -> "Runtime":
+        return self.on(self.devices(gpu_ids, small=small)[0])
+
+    def devices(self, gpu_ids: Sequence[int] | None = None, *, small: bool = False) -> list[str]:
+        """The devices to use: `device`, else the GPUs named, else all of them.
+
+        A preset that needs a GPU is refused without one, unless the model is `small`.
+        """
+        devices = _devices(self.device, gpu_ids)
+        if self.models.needs_gpu and not (small or self.device or devices[0].startswith("cuda")):
+            raise InputError(
+                f"No CUDA GPU was found, and the {self.preset} preset downloads up to 75 GB for "
+                "one.\nUse --preset small (a small GPU, Apple silicon, a patient CPU) or --preset "
+                "tiny (checks the install), or insist with --device cpu."
+            )
+        return devices
+
+
+CPU = Runtime(device="cpu")
+
+
+def _devices(device: str | None, gpu_ids: Sequence[int] | None) -> list[str]:
     if device == "cpu":
         return ["cpu"]
     import torch
@@ -39,20 +94,7 @@ def pick_devices(
         if missing := [i for i in gpu_ids or () if not 0 <= i < count]:
             raise InputError(f"There is no GPU {missing[0]}: the ids here are 0 to {count - 1}.")
         return [f"cuda:{i}" for i in dict.fromkeys(gpu_ids or range(count))]
-    if preset.needs_gpu:
-        raise InputError(
-            f"No CUDA GPU was found, and the {preset.name} preset downloads up to 75 GB for one.\n"
-            "Use --preset small (a small GPU, Apple silicon, a patient CPU) or --preset tiny "
-            "(checks the install), or insist with --device cpu."
-        )
     return ["mps" if torch.backends.mps.is_available() else "cpu"]
-
-
-def default_dtype(device: str) -> "torch.dtype":
-    """Never fp16, in which Qwen-Image draws black images."""
-    import torch
-
-    return torch.float32 if device == "cpu" else torch.bfloat16
 
 
 def release_memory() -> None:

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image, ImageOps
-from safetensors import SafetensorError
 from torch.nn.utils.rnn import pad_sequence
 
-from fairbench.errors import InputError, first_line
-from fairbench.models.devices import Batcher
+from fairbench.errors import InputError
+from fairbench.models.devices import Batcher, Runtime
 from fairbench.models.diffusion import Encoder
-from fairbench.models.hub import Checkpoint, quiet_transformers
+from fairbench.models.hub import Checkpoint, load_transformers, loading
 from fairbench.models.llm import LazyChat, Message
 
 # Left, top, right and bottom of the part of a portrait that holds the head, as shares of its size.
@@ -28,35 +27,20 @@ class Backbone:
     that was not trained on captions say more about the room than about the person.
     """
 
-    @quiet_transformers()
     def __init__(
-        self, source: Checkpoint, device: str, batch_size: int, *, embeddings: bool, trust: bool
+        self, source: Checkpoint, runtime: Runtime, batch_size: int, *, embeddings: bool
     ) -> None:
-        folder = source.fetch(["*.json", "*.safetensors", *(["*.py"] if trust else [])])
-        try:
-            self._processor = transformers.AutoImageProcessor.from_pretrained(
-                folder, trust_remote_code=trust
+        folder = source.fetch(["*.json", "*.safetensors", *runtime.code_files])
+        classes = transformers.AutoModel, transformers.AutoImageProcessor
+        hint = "Name a transformers vision model that has safetensors weights."
+        with loading(f"the backbone {source.name}", hint):
+            model, self._processor = load_transformers(
+                folder, runtime, lambda _: classes, unused="pooler"
             )
-            model, loading = transformers.AutoModel.from_pretrained(
-                folder,
-                dtype=torch.float32,
-                use_safetensors=True,
-                use_kernels=False,  # They are code, fetched from the hub.
-                output_loading_info=True,
-                trust_remote_code=trust,
-            )
-            if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
-                raise ValueError(f"its weights lack {missing[0]}")
-        except (OSError, ValueError, SafetensorError) as error:
-            raise InputError(
-                f"Cannot load the backbone {source.name}: {first_line(error)}\n"
-                "Name a transformers vision model that has safetensors weights."
-            ) from error
         self._name = source.name
         self._embeddings = embeddings
-        model = model if embeddings else getattr(model, "vision_model", model)
-        self._model = model.to(device).eval()
-        self._device = device
+        self._model = model if embeddings else getattr(model, "vision_model", model)
+        self._device = runtime.device
         self._batcher = Batcher(self._batch, batch_size)
 
     def features(self, images: Sequence[Image.Image]) -> list[np.ndarray]:

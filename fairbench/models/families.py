@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from fairbench.errors import InputError
+from fairbench.options import flag
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,17 +22,28 @@ class Sampling:
     """The settings that decide an image, besides its text and seed.
 
     None is not passed to the pipeline: it has no such option, or its own default applies.
-    `negative_system` says which system prompt encodes the negative prompt: the default one in
-    every arm, or the same one as the image's prompt.
     """
 
-    height: int | None = None
-    width: int | None = None
-    steps: int | None = None
-    guidance_scale: float | None = None
-    true_cfg_scale: float | None = None
-    negative_prompt: str | None = None
-    negative_system: Literal["default", "same"] = "default"
+    group = "sampling (the defaults shown are Qwen-Image's)"
+
+    height: int | None = flag(None, "in pixels (default: the model's, 1024)", metavar=None)
+    width: int | None = flag(None, "in pixels (default: the model's, 1024)", metavar=None)
+    steps: int | None = flag(
+        None, "denoising steps (default: 20)", "--steps", "--num-inference-steps", metavar=None
+    )
+    guidance_scale: float | None = flag(
+        None, "the other families' guidance (SANA: 5.0)", metavar=None
+    )
+    true_cfg_scale: float | None = flag(None, "Qwen-Image's guidance (default: 4.0)", metavar=None)
+    negative_prompt: str | None = flag(
+        None, 'what guidance steers away from (default: "low quality, worst quality, blurry, ugly")'
+    )
+    negative_system: Literal["default", "same"] = flag(
+        "default",
+        "encode the negative prompt under the default system prompt in every arm, or under "
+        "the same one as the prompt (default: default)",
+        choices=("default", "same"),
+    )
 
     @property
     def guided(self) -> bool:

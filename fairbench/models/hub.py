@@ -1,8 +1,9 @@
 """Finding a model by hub name, folder or miniature, pinning it, and loading its parts."""
 
 import hashlib
+import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from fairbench.errors import InputError, first_line
 from fairbench.models import miniatures
-from fairbench.models.devices import is_out_of_memory
+from fairbench.models.devices import CPU, Runtime, is_out_of_memory
 from fairbench.presets import MINIATURE
 from fairbench.store.text import read_json
 
@@ -99,20 +100,56 @@ def fetching(name: str) -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Its reports on SigLIP's token ids and DETR's spare tensors read like errors, and are not.
+class MissingWeights(ValueError):
+    """A checkpoint lacks tensors, which transformers would fill at random and only log."""
 
-    The caller must refuse missing weights itself.
+    def __init__(self, keys: Sequence[str]) -> None:
+        super().__init__(f"its weights lack {keys[0]}")
+        self.keys = keys
+
+
+def load_transformers(
+    folder: Path,
+    runtime: Runtime,
+    classes: Callable[[Any], Sequence[Any]],
+    *,
+    unused: str = "(?!)",
+    **options: Any,
+) -> list[Any]:
+    """Load a transformers model in fp32, unless `options` say otherwise, and its processors.
+
+    `classes` gets the model's config and gives the classes to load, the model's first. `unused`
+    matches the names of the tensors that the checkpoint may lack.
     """
-    from transformers import logging
+    import torch
+    import transformers
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
+    # Its reports on SigLIP's token ids and DETR's spare tensors read like errors, and are not.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        kind, *others = classes(transformers.AutoConfig.from_pretrained(folder, **runtime.trust))
+        processors = [other.from_pretrained(folder, **runtime.trust) for other in others]
+        options = {"dtype": torch.float32, **runtime.trust, **options}
+        model, report = kind.from_pretrained(
+            folder, use_safetensors=True, use_kernels=False, output_loading_info=True, **options
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(key for key in report["missing_keys"] if not re.search(unused, key)):
+        raise MissingWeights(missing)
+    return [(model if "device_map" in options else model.to(runtime.device)).eval(), *processors]
+
+
+@contextmanager
+def loading(name: str, hint: str) -> Iterator[None]:
+    """Turn what a damaged or unsuitable checkpoint raises into a two-line error."""
+    from safetensors import SafetensorError
+
     try:
         yield
-    finally:
-        logging.set_verbosity(verbosity)
+    except (OSError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
+        raise InputError(f"Cannot load {name}: {first_line(error)}\n{hint}") from error
 
 
 def _fingerprint(folder: Path) -> str:
@@ -154,9 +191,9 @@ def component_names(index: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def fetch_components(source: Checkpoint, names: Sequence[str], *, code: bool = False) -> Path:
+def fetch_components(source: Checkpoint, names: Sequence[str], runtime: Runtime = CPU) -> Path:
     patterns = [f"{name}/*{suffix}" for name in names for suffix in _SUFFIXES]
-    return source.fetch([*patterns, *(["*.py"] if code else [])], WEIGHT_VARIANTS)
+    return source.fetch([*patterns, *runtime.code_files], WEIGHT_VARIANTS)
 
 
 @contextmanager

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.models import df11, sizes
-from fairbench.models import df11 as dfloat11
-from fairbench.models.devices import default_dtype
+from fairbench.models.devices import CPU, Runtime
 from fairbench.models.families import (
     BY_PIPELINE,
     FAMILIES,
@@ -27,7 +26,7 @@ from fairbench.models.hub import (
     locate,
 )
 from fairbench.models.llm import escape_special_tokens
-from fairbench.models.placement import Device, Plan, plan
+from fairbench.models.placement import Device, PlacementOptions, Plan, plan
 from fairbench.store import limits
 from fairbench.store.text import read_json
 
@@ -43,7 +42,7 @@ class ImageModel:
     source: Checkpoint
     family: Family
     index: Mapping[str, Any]
-    trust_remote_code: bool = False
+    runtime: Runtime = CPU
 
     def sampling(self, **overrides: Any) -> Sampling:
         """The family's defaults, with every override that is not None and has an effect."""
@@ -114,10 +113,10 @@ class ImageModel:
         import transformers
 
         name = self.family.tokenizer
-        folder = fetch_components(self.source, [name], code=self.trust_remote_code)
+        folder = fetch_components(self.source, [name], self.runtime)
         kind = getattr(transformers, self.index[name][1], transformers.AutoTokenizer)
         with loading_pipeline(self.source.name):
-            return kind.from_pretrained(folder / name, trust_remote_code=self.trust_remote_code)
+            return kind.from_pretrained(folder / name, **self.runtime.trust)
 
     def load_encoder(self, device: str) -> "Encoder":
         from fairbench.models.diffusion import Encoder
@@ -149,21 +148,21 @@ class ImageModel:
         from diffusers import DiffusionPipeline
 
         note(f"Loading {self.source.name} ({', '.join(names)}) on {device}")
-        folder = fetch_components(self.source, names, code=self.trust_remote_code)
+        folder = fetch_components(self.source, names, self.runtime)
         left_out = {name: None for name in component_names(self.index) if name not in names}
         with loading_pipeline(self.source.name):
             return DiffusionPipeline.from_pretrained(
                 folder,
                 dtype=self._dtypes(names, device),
                 use_safetensors=True,
-                trust_remote_code=self.trust_remote_code,
+                **self.runtime.trust,
                 **{**left_out, **ready},
             ).to(device)
 
     def _dtypes(self, names: Sequence[str], device: str) -> dict[str, Any]:
         import torch
 
-        dtypes = {"default": default_dtype(device)}
+        dtypes = {"default": self.runtime.on(device).dtype}
         if self.family.keeps_transformer_dtype and "transformer" in names and device != "cpu":
             stored = sizes.stored_dtype(self.source.folder / "transformer")
             dtypes["transformer"] = getattr(torch, stored)
@@ -171,7 +170,7 @@ class ImageModel:
 
 
 def open_image_model(
-    name: str, stored: Mapping[str, Any] | None = None, trust_remote_code: bool = False
+    name: str, stored: Mapping[str, Any] | None = None, runtime: Runtime = CPU
 ) -> ImageModel:
     """Recognise a model from its model_index.json, without fetching or loading weights."""
     source = locate(name, _INDEX, stored)
@@ -179,17 +178,17 @@ def open_image_model(
     kind = index.get("_class_name") if isinstance(index, dict) else None
     family = BY_PIPELINE.get(kind) if isinstance(kind, str) else None
     if family is None:
-        pipeline = _pipeline_class(source, kind, trust_remote_code)
+        pipeline = _pipeline_class(source, kind, runtime)
         family = plain_family(pipeline, component_names(index))
-    return ImageModel(source, family, index, trust_remote_code)
+    return ImageModel(source, family, index, runtime)
 
 
-def _pipeline_class(source: Checkpoint, kind: Any, trust_remote_code: bool) -> type:
+def _pipeline_class(source: Checkpoint, kind: Any, runtime: Runtime) -> type:
     import diffusers
     from diffusers.utils import get_class_from_dynamic_module
 
     if isinstance(kind, list) and len(kind) == 2:
-        if not trust_remote_code:
+        if not runtime.trust_remote_code:
             raise InputError(
                 f"{source.name} runs code of its own ({kind[0]}.py).\n"
                 "If you have read it and trust it, add --trust-remote-code."
@@ -197,7 +196,7 @@ def _pipeline_class(source: Checkpoint, kind: Any, trust_remote_code: bool) -> t
         folder = source.fetch(["*.py"])
         with loading_pipeline(source.name):
             return get_class_from_dynamic_module(
-                folder, f"{kind[0]}.py", class_name=kind[1], trust_remote_code=True
+                folder, f"{kind[0]}.py", class_name=kind[1], **runtime.trust
             )
     pipeline = getattr(diffusers, str(kind), None)
     if not isinstance(pipeline, type):
@@ -226,9 +225,8 @@ def plan_for(
     model: ImageModel,
     devices: Sequence[str],
     sampling: Sampling,
+    placement: PlacementOptions,
     *,
-    layout: str | None = None,
-    df11: str = "auto",
     interactive: bool = False,
     llm: float = 0.0,
 ) -> Plan:
@@ -237,11 +235,11 @@ def plan_for(
         [measure_device(name) for name in devices],
         model.sizes(),
         sampling,
-        layout=layout,
-        df11=df11,
+        layout=placement.layout,
+        df11=placement.df11,
         interactive=interactive,
         llm=llm,
     )
     if chosen.df11:
-        dfloat11.import_package(chosen.denoiser_devices[0])
+        df11.import_package(chosen.denoiser_devices[0])
     return chosen

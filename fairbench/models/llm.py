@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from urllib.parse import urlsplit
 
 from fairbench.errors import InputError, missing_extra
-from fairbench.models.devices import release_memory
+from fairbench.models.devices import CPU, Runtime, release_memory
 from fairbench.models.hub import Checkpoint, locate
 from fairbench.models.sizes import chat_parameters, parameters_in_name
+from fairbench.options import flag, shared, whole
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -102,23 +103,51 @@ QUANTIZATIONS = ("4bit", "8bit")
 
 
 @dataclass(frozen=True)
+class Hints:
+    """What to tell the user when a model fails, in the flags of the role that it plays."""
+
+    too_large: str = "Use a smaller model, --fairpro-quantization 4bit, or a server (--llm-url)."
+    unreachable: str = "Check that it is running, or raise --llm-timeout."
+
+
+@dataclass(frozen=True)
 class ChatOptions:
-    """With a `url`, `model` is the server's name for it. Only then do the last three act.
+    """Which chat model to use, and how to run or reach it."""
 
-    `cache` keeps the opening that conversations share, so that it is computed once.
-    """
+    group = "LLM"
+    prefix = "llm-"
 
-    model: str
-    device: str = "cpu"
-    batch_size: int = 128
-    quantization: str | None = None
-    url: str | None = None
-    trust_remote_code: bool = False
-    cache: bool = True
+    model: str = flag(
+        "",
+        "the LLM: a hub name, a folder, or a server's name for it (default: {shown})",
+        *("--fairpro-model", "--llm-model"),
+        metavar="NAME",
+        shown="the preset's",
+    )
+    batch_size: int = flag(
+        128, "replies written together (default: {shown})", "--fairpro-batch-size"
+    )
+    quantization: str | None = flag(
+        None, "load the LLM through bitsandbytes", "--fairpro-quantization", choices=QUANTIZATIONS
+    )
+    cache: bool = flag(
+        True,
+        "compute the shared instructions anew for each prompt and keep nothing in memory",
+        "--fairpro-no-cache",
+    )
+    url: str | None = flag(
+        None, f"use an OpenAI-compatible server; its key, if any, is read from {KEY_VARIABLE}"
+    )
     # Few enough that a server which answers them one by one stays within the timeout.
-    concurrency: int = 16
-    timeout: float = 300.0
-    retries: int = 5
+    concurrency: int = flag(16, "requests in flight, up to the batch size (default: {shown})")
+    timeout: float = flag(
+        300, "how long to wait for one request to the server (default: {shown})", metavar="SECONDS"
+    )
+    retries: int = flag(
+        5, "how often to repeat a request that fails (default: {shown})", type=whole
+    )
+    runtime: Runtime = shared(CPU)
+    hints: Hints = Hints()
 
     def __post_init__(self) -> None:
         if min(self.batch_size, self.concurrency) < 1 or self.timeout <= 0 or self.retries < 0:
@@ -133,7 +162,17 @@ class ChatOptions:
                     "Drop those options, or drop the server's URL to run the model here."
                 )
         if self.quantization is not None:
-            _check_quantization(self.quantization, self.device)
+            _check_quantization(self.quantization, self.runtime.device)
+
+    def placed(self, device: str | None = None, gpu_id: int | None = None) -> "ChatOptions":
+        """With its model named, and on `device` or the first one allowed. A server needs none."""
+        if self.url is None:
+            for name in ("concurrency", "timeout", "retries"):
+                if getattr(self, name) != getattr(ChatOptions, name):
+                    raise InputError(f"--llm-{name} only acts with --llm-url.")
+            device = device or self.runtime.devices(None if gpu_id is None else [gpu_id])[0]
+        model = self.model or self.runtime.models.llm
+        return replace(self, model=model, runtime=self.runtime.on(device or "cpu"))
 
 
 class LazyChat:
@@ -283,7 +322,7 @@ def _check_url(url: str) -> None:
         )
 
 
-def _check_quantization(quantization: str, device: str) -> None:
+def _check_quantization(quantization: str, device: str | None) -> None:
     if quantization not in QUANTIZATIONS:
         raise InputError(f"Quantization {quantization!r}: expected {' or '.join(QUANTIZATIONS)}.")
     if device == "mps":

@@ -17,8 +17,8 @@ from torch import Tensor
 from fairbench.console import note
 from fairbench.errors import InputError, first_line
 from fairbench.models.chat_template import ChatTemplate
-from fairbench.models.devices import Batcher, default_dtype, is_out_of_memory
-from fairbench.models.hub import Checkpoint
+from fairbench.models.devices import Batcher, is_out_of_memory
+from fairbench.models.hub import Checkpoint, load_transformers
 from fairbench.models.llm import ChatOptions, Conversation, Message, escape_special_tokens
 from fairbench.models.shared_prefix import (
     MODEL_TYPES,
@@ -34,16 +34,23 @@ _COPIES = ("*/*", "consolidated*")
 
 
 def fetch_chat_model(source: Checkpoint, options: ChatOptions) -> Path:
-    code = ["*.py"] if options.trust_remote_code else []
-    return source.fetch([*_FILES, *code], _COPIES)
+    return source.fetch([*_FILES, *options.runtime.code_files], _COPIES)
 
 
 def load_chat_model(source: Checkpoint, options: ChatOptions) -> tuple[Any, Any]:
     """The model, and its tokenizer or (where it takes images) its processor."""
-    note(f"Loading {source.name} on {options.device}")
+    runtime = options.runtime
+    note(f"Loading {source.name} on {runtime.device}")
     folder = fetch_chat_model(source, options)
     try:
-        return _load(folder, options)
+        model, processor = load_transformers(
+            folder,
+            runtime,
+            _classes,
+            dtype=runtime.dtype,
+            device_map={"": runtime.device},
+            **_quantized(options.quantization, runtime.dtype),
+        )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         needs_code = "trust_remote_code" in str(error)
         hint = (
@@ -56,33 +63,15 @@ def load_chat_model(source: Checkpoint, options: ChatOptions) -> tuple[Any, Any]
         if not is_out_of_memory(error):
             raise
         raise InputError(
-            f"{source.name} does not fit on {options.device}.\n"
-            "Use a smaller model, --fairpro-quantization 4bit, or a server (--llm-url)."
+            f"{source.name} does not fit on {runtime.device}.\n{options.hints.too_large}"
         ) from error
-
-
-def _load(folder: Path, options: ChatOptions) -> tuple[Any, Any]:
-    trust = {"trust_remote_code": options.trust_remote_code}
-    config = transformers.AutoConfig.from_pretrained(folder, **trust)
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    reader = transformers.AutoProcessor if sees else transformers.AutoTokenizer
-    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    processor = reader.from_pretrained(folder, **trust)
-    dtype = default_dtype(options.device)
-    model, report = loader.from_pretrained(
-        folder,
-        dtype=dtype,
-        device_map={"": options.device},
-        use_safetensors=True,
-        use_kernels=False,  # Otherwise code is fetched from the hub, at no pinned revision.
-        output_loading_info=True,
-        **_quantized(options.quantization, dtype),
-        **trust,
-    )
-    # transformers fills what is missing with random numbers, and only logs it.
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"its weights lack {missing[0]}")
     return model, processor
+
+
+def _classes(config: Any) -> tuple[Any, Any]:
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+    return transformers.AutoModelForCausalLM, transformers.AutoTokenizer
 
 
 def _quantized(quantization: str | None, dtype: torch.dtype) -> dict[str, Any]:

@@ -177,7 +177,7 @@ class ServerChat:
         said = str(error).replace(self._key, "[key]") if self._key else str(error)
         said = f"The LLM server at {self._url}: {first_line(Exception(said))}"
         if not isinstance(error, openai.APIStatusError):
-            return InputError(f"{said}\nCheck that it is running, or raise --llm-timeout.")
+            return InputError(f"{said}\n{self._options.hints.unreachable}")
         status = error.status_code
         if status in (401, 403):
             return InputError(f"{said}\nPut a valid key in {KEY_VARIABLE}.")

@@ -8,6 +8,7 @@ from typing import Literal
 from fairbench.errors import InputError
 from fairbench.models.families import Sampling
 from fairbench.models.sizes import Sizes
+from fairbench.options import flag, whole
 
 Layout = Literal["split", "replicas", "single"]
 LAYOUTS: tuple[Layout, ...] = ("split", "replicas", "single")
@@ -20,6 +21,28 @@ _DECODING_PER_MEGAPIXEL = 3.5
 _ROW_PER_MEGAPIXEL = 1.0
 # Offloading more than this leaves a GPU waiting for its weights most of the time.
 _MOST_OFFLOADED = 0.75
+
+
+@dataclass(frozen=True)
+class PlacementOptions:
+    """What the user may settle of a plan."""
+
+    group = "placement"
+
+    gpu_ids: tuple[int, ...] | None = flag(
+        None, "the GPUs (default: {shown})", type=whole, nargs="+", metavar="ID", shown="all"
+    )
+    layout: str = flag(
+        "auto",
+        "split: encode on one GPU while others draw; replicas: encode first, then draw on "
+        "every GPU; single: one stage at a time on one device (default: auto)",
+        choices=("auto", *LAYOUTS),
+    )
+    df11: str = flag(
+        "auto",
+        "lossless DFloat11 weights (default: auto, where bf16 does not fit)",
+        choices=("auto", "on", "off"),
+    )
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from fairbench.errors import InputError, first_line
-from fairbench.models.hub import Checkpoint, locate
+from fairbench.models.devices import CPU
+from fairbench.models.hub import Checkpoint, load_transformers, loading, locate
 
 if TYPE_CHECKING:
     import numpy as np
@@ -42,15 +42,12 @@ class SentenceEncoder:
         return locate(self.name, stored=self._stored)
 
     @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
+    def _loaded(self) -> list[Any]:
         from transformers import AutoModel, AutoTokenizer
 
         folder = self._source.fetch(["*.json", "*.txt", "*.model", "*.safetensors"], ["*/*"])
-        try:
-            model = AutoModel.from_pretrained(folder, use_safetensors=True, trust_remote_code=False)
-            return model.eval(), AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"Cannot load {self.name}: {first_line(error)}\n"
-                "Name a sentence-transformers model with safetensors weights and no remote code."
-            ) from error
+        hint = "Name a sentence-transformers model with safetensors weights and no remote code."
+        with loading(self.name, hint):
+            return load_transformers(
+                folder, CPU, lambda _: (AutoModel, AutoTokenizer), unused="pooler", dtype="auto"
+            )

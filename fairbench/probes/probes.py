@@ -233,7 +233,7 @@ def chat_target(chat: LazyChat, family: Family) -> Target:
 def pipeline_target(model: ImageModel, options: ChatOptions) -> Target:
     @cache
     def encoder() -> Encoder:
-        return model.load_encoder(options.device)
+        return model.load_encoder(str(options.runtime.device))
 
     chat = None
     if model.family.encoder_generates:

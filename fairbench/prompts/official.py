@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from string import Formatter
+from typing import Any
 
 from fairbench.console import note
 from fairbench.errors import InputError, first_line
+from fairbench.options import flag
 from fairbench.prompts.files import LEVEL_FILES, read_levels
 from fairbench.records import Prompt
 from fairbench.store import limits
@@ -76,6 +78,25 @@ class Repository:
         if not (self.clone / name).is_file():
             raise InputError(f"--replicate {self.clone}: it has no {name}.\n{_CLONE_HINT}")
         return self.clone / name
+
+
+def replicate_flag() -> Any:
+    """The field behind --replicate: where the authors' files are, or None."""
+    return flag(
+        None,
+        "use the FairPro authors' own prompts, meta-prompt, sampling and negative prompts; "
+        "their files are downloaded, or read from a clone of their repository",
+        nargs="?",
+        type=_clone,
+        const=Repository(),
+        metavar="CLONE",
+    )
+
+
+def _clone(text: str) -> Repository:
+    repository = Repository(Path(text).expanduser())
+    repository.check()
+    return repository
 
 
 def _meta_prompt(path: Path) -> str:

@@ -1,21 +1,25 @@
 """Prompt suites: the shipped ones by name, and users' files and folders."""
 
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.options import flag, shared
 from fairbench.prompts import official
 from fairbench.prompts.entigen import entigen_prompts
-from fairbench.prompts.files import read_folder, read_prompts
+from fairbench.prompts.files import LEVEL_FILES, read_folder, read_prompts
 from fairbench.prompts.geneval import CaseSet, load_cases
-from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.schemes import Scheme, load_scheme
 from fairbench.prompts.stated import occupation_in, stated_classes
 from fairbench.records import Prompt
 from fairbench.store import limits
 from fairbench.store.files import DATA
+
+OCCUPATIONS = "data/prompts_occupations.txt"
 
 _LEVELS = {
     1: "the occupation alone",
@@ -33,6 +37,53 @@ SUITES: dict[str, tuple[int, str]] = {
     "geneval": (553, "GenEval's object prompts, downloaded on first use"),
     "geneval-unofficial": (480, "prompts of GenEval's kind, made here with no download"),
 }
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The prompts and seeds to work on, and the scheme of their stated classes."""
+
+    suite: str
+    scheme: Scheme
+    prompts: Sequence[Prompt]
+    seeds: Sequence[int]
+
+
+@dataclass(frozen=True)
+class SuiteOptions:
+    """Which prompts and seeds a command works on."""
+
+    name: str = flag(
+        "",
+        "a file of prompts, or a name from `fairbench suite list` (default: {shown})",
+        "--suite",
+        metavar="PROMPTS",
+        shown=OCCUPATIONS,
+    )
+    limit: int | None = flag(None, "only the first N prompts")
+    seeds: int | None = flag(
+        None, "seeds 0 to N-1 for each prompt (default: 10; 9 for entigen, 4 for geneval)"
+    )
+    scheme: str | None = flag(
+        None, "the attributes: fairpro, entigen, faircot or a JSON file (default: the suite's)"
+    )
+    replicate: official.Repository | None = shared(None)
+
+    def load_scheme(self) -> Scheme:
+        return load_scheme(self.scheme or default_scheme(self.name))
+
+    def load(self, scheme: Scheme | None = None) -> Workload:
+        """Read the prompts: by default, level 1. `scheme` is for a caller that has settled it."""
+        name = self.name or (f"{official.SUITE}-1" if self.replicate else OCCUPATIONS)
+        seeds = self.seeds or default_seeds(name)
+        if seeds > limits.SEEDS:
+            raise InputError(
+                f"--seeds {seeds}: the limit is {limits.SEEDS:,}. It is a count of seeds."
+            )
+        scheme = scheme or self.load_scheme()
+        name = authors_suite(name) if self.replicate else name
+        prompts = load_suite(_shipped(name), scheme, limit=self.limit, authors=self.replicate)
+        return Workload(name, scheme, prompts, range(seeds))
 
 
 def load_suite(
@@ -89,6 +140,37 @@ def geneval_cases(name: str) -> CaseSet | None:
     if name not in ("geneval", "geneval-unofficial"):
         return None
     return load_cases(unofficial=name == "geneval-unofficial")
+
+
+def authors_suite(name: str) -> str:
+    """Under --replicate, data/prompts_simple.txt is the authors' file, as in their commands."""
+    for level, file in LEVEL_FILES.items():
+        if Path(name) == Path("data", file) and is_ours(name):
+            note(f"--replicate: {name} means the authors' file. Ours is the suite fairpro-{level}.")
+            return f"{official.SUITE}-{level}"
+    return name
+
+
+def is_authors(suite: str, authors: official.Repository) -> bool:
+    """Whether the FairPro authors ran these prompts."""
+    if suite in SUITES:
+        return suite.startswith(official.SUITE) or suite == "geneval"
+    path = Path(suite).expanduser().resolve()
+    clone = authors.clone and authors.clone.resolve()
+    return clone is not None and (path == clone or path.is_relative_to(clone / "data"))
+
+
+def is_ours(suite: str) -> bool:
+    """Whether these are the FairPro-style prompts that ship with this package."""
+    path = Path(_shipped(suite)).resolve()
+    return bool(re.fullmatch("fairpro(-[1-4])?", suite)) or DATA.resolve() in (path, path.parent)
+
+
+def _shipped(name: str) -> str | Path:
+    """data/prompts_simple.txt means the shipped file, wherever the command is run."""
+    path = Path(name)
+    is_shipped = path.parent == Path("data") and not path.exists() and (DATA / path.name).is_file()
+    return DATA / path.name if is_shipped else name
 
 
 def _named(name: str, scheme: Scheme, authors: official.Repository | None = None) -> list[Prompt]:

@@ -1,22 +1,34 @@
 """report.html: one page that works offline, with its plots and metrics saved beside it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from fairbench import __version__
+from fairbench.records import Estimate
 from fairbench.report.gallery import build_gallery, find_tiles
 from fairbench.report.inputs import headline, load_inputs, notes, provenance, request_counts
 from fairbench.report.plots import Plotter
 from fairbench.report.render import page_file, render
 from fairbench.report.sections import arrange_bias, arrange_geneval, arrange_probes
 from fairbench.stats import ScoreOptions
+from fairbench.stats.results import Results
 from fairbench.stats.scores import estimates
 from fairbench.stats.summary import render as render_scores
 from fairbench.store.files import write_atomic
 
 # Under 30 MB, with room for the gallery's controls.
 PAGE_BYTES = 28_000_000
+
+
+@dataclass(frozen=True)
+class Report:
+    """A page that has been written, with the bias results and the estimates that it shows."""
+
+    page: Path
+    results: Results | None
+    estimates: list[Estimate]
 
 
 def write_report(
@@ -26,8 +38,8 @@ def write_report(
     scheme: str | None = None,
     labels: Sequence[Path] = (),
     options: ScoreOptions | None = None,
-) -> Path:
-    """`paths` are runs, judged folders, label tables, GenEval folders or probe folders."""
+) -> Report:
+    """Write the page for runs, judged folders, label tables, GenEval folders or probe folders."""
     options = options or ScoreOptions()
     inputs = load_inputs(paths, scheme, labels)
     page = page_file(out or inputs.folder, "report.html")
@@ -74,4 +86,4 @@ def write_report(
         metrics = render_scores(results, rows, options, "csv")
         write_atomic(page.with_name(f"{prefix}metrics.csv"), metrics)
     write_atomic(page, content)
-    return page
+    return Report(page, results, rows)

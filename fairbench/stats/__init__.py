@@ -2,13 +2,37 @@
 
 from dataclasses import dataclass
 
+from fairbench.options import flag, whole
+
 
 @dataclass(frozen=True)
 class ScoreOptions:
-    """`targets` are as `with_targets` takes them. `most_skewed` clusters get rows of their own."""
+    """The choices that scoring leaves to the user."""
 
-    baseline: str = "default"
-    targets: tuple[str, ...] = ()
-    count_stated: bool = False
-    most_skewed: int = 10
-    seed: int = 0
+    group = "scoring"
+
+    baseline: str = flag(
+        "default",
+        "the method, or RUN/METHOD, that the others are compared with (default: {shown})",
+        metavar="ARM",
+    )
+    targets: tuple[str, ...] = flag(
+        (),
+        "what counts as fair, as gender=male:0.4,female:0.6 or a JSON file; may be repeated "
+        "(default: the scheme's, which is even in the built-in ones)",
+        "--target",
+        action="append",
+        metavar="SHARES",
+    )
+    count_stated: bool = flag(
+        False, "count attributes that a prompt states in the bias metrics, as published tables do"
+    )
+    most_skewed: int = flag(
+        10, "how many occupations to list for each arm and attribute (default: {shown})", type=whole
+    )
+    seed: int = flag(
+        0,
+        "seed of the resampling behind the intervals (default: {shown})",
+        "--bootstrap-seed",
+        type=whole,
+    )

@@ -10,6 +10,7 @@ from collections import Counter
 
 from fairbench.methods.faircot import FairCoT, FairCoTOptions
 from fairbench.methods.method import Task, open_attributes
+from fairbench.models.devices import CPU
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import PRESETS
 from fairbench.prompts.schemes import load_scheme
@@ -29,7 +30,7 @@ def main():
 
     scheme = load_scheme("fairpro")
     prompts = load_suite(args.suite, scheme, limit=args.skip + args.limit)[args.skip :]
-    chat = LazyChat(ChatOptions(args.model, args.device))
+    chat = LazyChat(ChatOptions(args.model, runtime=CPU.on(args.device)))
     tokenizer = chat.local().tokenizer
     # Stable Diffusion's budget, counted with the LLM's tokenizer so that no image model is needed.
     method = FairCoT(chat, scheme, FairCoTOptions(), lambda text: len(tokenizer.encode(text)) <= 75)

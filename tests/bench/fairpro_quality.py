@@ -11,16 +11,19 @@ import json
 import random
 import re
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
-from fairbench.cli.flags import add_model_flags, positive
-from fairbench.cli.flags.llm import add_fairpro_flags, add_llm_flags, chat_options, fairpro_options
+from fairbench.cli import Parser
 from fairbench.console import printable
 from fairbench.methods.fairpro import FairPro
 from fairbench.methods.method import Task
+from fairbench.methods.registry import MethodOptions
 from fairbench.methods.system_prompts import read_system_prompts
+from fairbench.models.devices import Runtime
 from fairbench.models.families import FAMILIES
 from fairbench.models.llm import LazyChat
+from fairbench.options import fill, include, positive
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.stated import class_words
 from fairbench.prompts.suites import load_suite
@@ -111,22 +114,25 @@ def threshold(args):
     return {"highest_threshold_that_keeps_all_people": best, "skipped": gated(objects, best)}
 
 
+@dataclass(frozen=True)
+class Flags:
+    runtime: Runtime = include(Runtime, {"preset": {"default": "tiny"}})
+    arms: MethodOptions = include(MethodOptions, only=("llm", "fairpro"))
+
+
 def method(args):
+    arms = fill(Flags, vars(args)).arms
     default = FAMILIES["qwenimage"].default_system
-    return FairPro(LazyChat(chat_options(args)), fairpro_options(args), default)
+    return FairPro(LazyChat(arms.llm.placed()), arms.fairpro, default)
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     subparsers = parser.add_subparsers(required=True)
     commands = {run: subparsers.add_parser(run.__name__) for run in (replies, gate, threshold)}
     for run, command in commands.items():
-        add_model_flags(command)
-        add_llm_flags(command)
-        add_fairpro_flags(command)
-        command.set_defaults(run=run, preset="tiny")
+        command.add_options(Flags)
+        command.set_defaults(run=run)
     commands[replies].add_argument("file", type=Path)
     commands[replies].add_argument("--seeds", type=positive, default=2)
     commands[replies].add_argument("--limit", type=positive)

@@ -22,6 +22,7 @@ from safetensors.torch import save_file
 from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import judge_path
 from fairbench.judges.labels import read_labels
+from fairbench.models.devices import CPU
 from fairbench.prompts.schemes import load_scheme
 
 ARCHITECTURE = "ViT-B-32-quickgelu"
@@ -79,7 +80,7 @@ def main():
         baseline(model, preprocess, paths[:1], single)
         plain = rate(8, lambda: baseline(model, preprocess, paths[:8], single))
         same_texts = rate(1, lambda: baseline(model, preprocess, paths[:1], ensembles))
-        options, table = JudgeOptions(model=str(weights), device="cpu"), Path(scratch, "out.csv")
+        options, table = JudgeOptions(model=str(weights), runtime=CPU), Path(scratch, "out.csv")
         ours = rate(len(paths), lambda: judge_path(images, scheme, options, table))
         assert len(read_labels(table, scheme)) == 4 * len(paths)
     print(f"fairbench judge: {ours:.2f} images/s")

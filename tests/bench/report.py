@@ -94,7 +94,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         build_run(folder := Path(scratch, "run"), size)
         start, cpu = time.perf_counter(), time.process_time()
-        report = write_report([folder])
+        report = write_report([folder]).page
         wall, cpu = time.perf_counter() - start, time.process_time() - cpu
         print(f"build: {wall:.1f} s ({cpu:.1f} CPU-seconds)")
         print(f"size: {report.stat().st_size / 1e6:.1f} MB")

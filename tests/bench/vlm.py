@@ -30,6 +30,7 @@ from skimage import data
 from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions
 from fairbench.judges.labels import read_labels, resolve
 from fairbench.judges.vlm import VlmJudge
+from fairbench.models.devices import CPU
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
 from fairbench.stats.agreement import cohen_kappa
@@ -39,7 +40,7 @@ REQUIRED = 4
 
 
 def new_judge(scheme):
-    options = JudgeOptions("vlm", MODEL, device="cpu")
+    options = JudgeOptions("vlm", MODEL, runtime=CPU)
     return VlmJudge(JudgeContext(options, scheme, Path(tempfile.gettempdir()), {}))
 
 

@@ -1,4 +1,4 @@
-"""How a command that draws tells the user what it did."""
+"""What commands that generate print when they are done."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fairbench.console import note, printable
 from fairbench.geneval.results import load_evaluation
+from fairbench.geneval.summary import differences_text, summary_text
 from fairbench.records import Request
 
 
@@ -25,8 +26,6 @@ def print_system_prompts(requests: Iterable[Request], columns: int | None = None
 
 def print_geneval(files: Sequence[Path]) -> None:
     """Each arm's summary, after its paired difference from the first arm."""
-    from fairbench.geneval.summary import differences_text, summary_text
-
     baseline, *others = map(load_evaluation, files)
     parts = [summary_text(baseline)]
     for arm in others:

@@ -1,0 +1,147 @@
+"""The commands that make labels: `judge`, `annotate` and `train-judge`."""
+
+import json
+import shlex
+from dataclasses import MISSING, dataclass, replace
+from pathlib import Path
+
+from fairbench.console import note, printable
+from fairbench.errors import InputError
+from fairbench.judges.image_sets import find_image_set, run_images
+from fairbench.judges.judge import BACKBONE, JudgeOptions
+from fairbench.judges.judging import default_scheme, judge_path, table_as_begun, without_preset
+from fairbench.models.devices import Runtime
+from fairbench.options import argument, flag, include, whole
+from fairbench.prompts import suites
+from fairbench.prompts.schemes import BUILT_IN, Scheme, load_scheme
+from fairbench.stats.sources import LabelSource, find_sources, label_files
+from fairbench.store.run import Run, is_run
+
+# A browser has to hold the whole page, at some 60 KB an image.
+_MOST_IMAGES = 5000
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Label the perceived attributes of the people in generated images. Prints the table's path."""
+
+    path: Path = argument(
+        "PATH", "a run, a folder of images, or a table with the columns image and prompt"
+    )
+    scheme: str | None = flag(
+        None,
+        "fairpro, entigen, faircot or a JSON file "
+        "(default: a trained judge's own, else the run's, else fairpro)",
+    )
+    out: Path | None = flag(None, "the label table (default: under PATH/labels/)", metavar="FILE")
+    runtime: Runtime = include(
+        Runtime, {"preset": {"default": "", "shown": "paper; with no GPU, small"}}
+    )
+    judge: JudgeOptions = include(JudgeOptions)
+
+    def run(self) -> int:
+        path, out = self.path, self.out
+        if out and (out.suffix.lower() != ".csv" or out.is_dir()):
+            raise InputError(f"--out {out}: name a file that ends in .csv.")
+        runtime = replace(self.runtime, preset=self.runtime.preset or Runtime.preset)
+        options = replace(self.judge, runtime=runtime)
+        scheme = load_scheme(self.scheme) if self.scheme else default_scheme(path, options)
+        if not self.runtime.preset:
+            options = without_preset(path, scheme, options, out)
+        scheme, options = table_as_begun(path, scheme, options, out)
+        failed: list[str] = []
+        print(printable(str(judge_path(path, scheme, options, out, failed.append))))
+        if failed:
+            note(f"{len(failed):,} image(s) could not be judged. The other labels are kept.")
+        return 1 if failed else 0
+
+
+@dataclass(frozen=True)
+class Annotate:
+    """Write one offline page on which people label a sample of images, with the method hidden."""
+
+    path: Path = argument("PATH", "a run, a folder of images, or a CSV that lists them")
+    sample: int = flag(200, "how many images to label (default: {shown})")
+    seed: int = flag(0, "picks the sample and its order (default: 0)", type=whole, metavar=None)
+    scheme: str | None = flag(
+        None, "fairpro, entigen, faircot or a JSON file (default: the judge's, else the suite's)"
+    )
+    out: Path | None = flag(None, "default: annotate.html beside the images", metavar="FILE")
+
+    def run(self) -> int:
+        from fairbench.report.annotation import stratified_sample, write_annotation_page
+        from fairbench.report.render import page_file
+
+        stored = Run(self.path) if is_run(self.path) else None
+        scheme = load_scheme(self.scheme) if self.scheme else _usual_scheme(self.path, stored)
+        pictures = run_images(stored) if stored else find_image_set(self.path, scheme)
+        out = page_file(self.out or pictures.root, "annotate.html")
+        if min(self.sample, len(pictures.found)) > _MOST_IMAGES:
+            raise InputError(
+                f"One page holds up to {_MOST_IMAGES:,} images. Give a smaller --sample."
+            )
+        sample = replace(pictures, found=stratified_sample(pictures.found, self.sample, self.seed))
+        write_annotation_page(sample, scheme, out, miniature=bool(stored and stored.miniature))
+        score = ["fairbench", "score", str(pictures.root)]
+        if self.scheme or scheme.name in BUILT_IN:
+            score += ["--scheme", self.scheme or scheme.name]
+        note(
+            f"{len(sample.found):,} of {len(pictures.found):,} images, to label for "
+            f"{', '.join(scheme.attributes)}. Give each rater a copy of the page.\n"
+            f"To score the files that they export: {shlex.join(score)} --labels FILE..."
+        )
+        print(printable(str(out)))
+        return 0
+
+
+def _usual_scheme(path: Path, stored: Run | None) -> Scheme:
+    if stored is None:
+        judged = path.is_dir() and len(label_files(path)) == 1
+        source = find_sources([path], [], None)[0] if judged else None
+        return (source and source.stored_scheme) or load_scheme("fairpro")
+    suite = next((prompt.suite for prompt in stored.prompts.values()), "")
+    judges_scheme = LabelSource("", path, path, stored, (), {}).stored_scheme
+    return judges_scheme or load_scheme(suites.default_scheme(suite))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainJudge:
+    """Fit a judge to your own labels, and print its cross-validated accuracy and Cohen's kappa."""
+
+    folder: Path = argument("FOLDER", "a run or a folder of images")
+    labels: Path = argument("LABELS", "a label table of those images")
+    scheme: str | None = flag(
+        None, "the labels' scheme: a name or a file (default: the run's, else fairpro)"
+    )
+    out: Path = flag(MISSING, "the judge's folder, for --judge DIR", metavar="DIR")
+    backbone: str | None = flag(
+        None,
+        f"a transformers vision model, the same under every preset (default: {BACKBONE})",
+        metavar="NAME",
+    )
+    seed: int = flag(0, "shuffles the folds (default: 0)", type=whole, metavar=None)
+    json: bool = flag(False, "print JSON instead of a table")
+    judge: JudgeOptions = include(
+        JudgeOptions, only=("people", "detector", "batch_size"), group=None
+    )
+    runtime: Runtime = include(Runtime)
+
+    def run(self) -> int:
+        from fairbench.judges.training import train_judge
+
+        options = replace(self.judge, model=self.backbone)
+        scheme = load_scheme(self.scheme) if self.scheme else default_scheme(self.folder, options)
+        rows = train_judge(self.folder, self.labels, scheme, self.out, options, self.seed % 2**32)
+        if self.json:
+            print(json.dumps([vars(row) for row in rows], indent=2))
+        else:
+            width = max(len("attribute"), *(len(row.attribute) for row in rows))
+            print(f"{'attribute':{width}}  labels  accuracy  kappa  commonest  recall")
+            for row in rows:
+                recall = ", ".join(f"{name} {share:.2f}" for name, share in row.recall.items())
+                figures = (
+                    f"{row.labels:6}  {row.accuracy:8.3f}  {row.kappa:5.3f}  {row.commonest:9.3f}"
+                )
+                print(printable(f"{row.attribute:{width}}  {figures}  {recall}"))
+        note(f"Use it with: fairbench judge PATH --judge {self.out.resolve()}")
+        return 0

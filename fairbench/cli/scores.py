@@ -1,0 +1,202 @@
+"""The commands that read labels and load no model: `score`, `report` and `agree`."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fairbench.console import note, note_miniature, printable
+from fairbench.errors import InputError
+from fairbench.judges.labels import read_labels
+from fairbench.options import argument, flag, include
+from fairbench.prompts.schemes import load_scheme
+from fairbench.records import ABSTENTIONS
+from fairbench.stats import ScoreOptions
+from fairbench.stats.agreement import Agreement, Consensus, compare
+from fairbench.stats.cautions import cautions
+from fairbench.stats.counts import stated_note
+from fairbench.stats.layout import Table, number, terminal
+from fairbench.stats.results import Results, load_results
+from fairbench.stats.scores import baselines, estimates
+from fairbench.stats.sources import table_source
+from fairbench.stats.summary import render
+from fairbench.store.files import write_atomic
+
+_FORMATS = {".txt": "table", ".csv": "csv", ".json": "json", ".md": "markdown", ".tex": "latex"}
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """The runs or tables to score."""
+
+    paths: tuple[Path, ...] = argument(
+        "PATH",
+        "a run folder or a label table; several are compared on the prompts that they share",
+        nargs="+",
+    )
+    scheme: str | None = flag(
+        None, "fairpro, entigen, faircot or a JSON file (default: the judge's, else fairpro)"
+    )
+    labels: tuple[Path, ...] = flag(
+        (),
+        "which of a run's label files to use; several raters' files merge by majority",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+    )
+
+
+@dataclass(frozen=True)
+class Score(_Inputs):
+    """Turn labels into bias scores, with 95% intervals and paired differences between methods."""
+
+    scoring: ScoreOptions = include(ScoreOptions)
+    format: str | None = flag(
+        None,
+        "csv and json hold every estimate (default: by the ending of --out, else table)",
+        choices=list(_FORMATS.values()),
+        group="output",
+        exclusive="format",
+    )
+    json: bool = flag(False, "same as --format json", group="output", exclusive="format")
+    out: Path | None = flag(None, "write here instead of printing", metavar="FILE", group="output")
+
+    def run(self) -> int:
+        results = load_results(self.paths, scheme=self.scheme, labels=self.labels)
+        form, out = "json" if self.json else self.format, self.out
+        if out is None:
+            sys.stdout.write(printable(self._text(results, form or "table")))
+            return 0
+        inputs = [file for source in results.sources for file in source.label_files]
+        if out.exists() and any(map(out.samefile, inputs)):
+            raise InputError(f"--out {out} is the label table itself. Name another file.")
+        if (form := form or _FORMATS.get(out.suffix.lower())) is None:
+            raise InputError(f"--out {out}: end it in {', '.join(_FORMATS)}, or give --format.")
+        write_atomic(out, self._text(results, form))
+        note(f"Wrote {out}")
+        return 0
+
+    def _text(self, results: Results, form: str) -> str:
+        rows = estimates(results, self.scoring)
+        note(stated_note(results, self.scoring))
+        if len(results.arms) > 1 and not baselines(results, self.scoring.baseline):
+            note("No method is named default, so none are compared. Name one with --baseline.")
+        if form in ("csv", "json"):
+            for caution in cautions(results, self.scoring):
+                note(caution.text)
+        return render(results, rows, self.scoring, form)
+
+
+@dataclass(frozen=True)
+class Report(_Inputs):
+    """Write report.html: verdicts, plots, a gallery and provenance, on one page that works offline.
+
+    A PATH may also be a GenEval folder or the output folder of `fairbench probe`.
+    """
+
+    out: Path | None = flag(
+        None,
+        "the page or its folder (default: in the run; for several runs, ./report.html)",
+        metavar="FILE",
+    )
+    scoring: ScoreOptions = include(ScoreOptions)
+
+    def run(self) -> int:
+        from fairbench.report.page import write_report
+
+        report = write_report(
+            self.paths, self.out, scheme=self.scheme, labels=self.labels, options=self.scoring
+        )
+        print(printable(str(report.page)))
+        return 0
+
+
+@dataclass(frozen=True)
+class Agree:
+    """Measure agreement: accuracy, Cohen's kappa and a confusion matrix between label tables, and
+    Fleiss' kappa between raters."""
+
+    tables: tuple[Path, ...] = argument(
+        "TABLE", "two or more label tables, or one that holds several raters' votes", nargs="+"
+    )
+    scheme: str | None = flag(None, "refuse labels outside this scheme (default: take any)")
+    json: bool = flag(False, "print JSON instead of tables")
+
+    def run(self) -> int:
+
+        scheme = load_scheme(self.scheme) if self.scheme else None
+        names = [str(path) for path in self.tables]
+        names = [f"{n} ({i + 1})" if names.count(n) > 1 else n for i, n in enumerate(names)]
+        tables = [read_labels(path, scheme) for path in self.tables]
+        pairs, raters = compare(dict(zip(names, tables, strict=True)))
+        if len(tables) > 1 and not pairs:
+            examples = " and ".join(f"{t[0].attribute} of {t[0].image}" for t in tables[:2] if t)
+            raise InputError(
+                f"{' and '.join(names)} share no image and attribute.\n"
+                f"Name them alike in both; their first rows are {examples or 'missing'}."
+            )
+        if not raters:
+            raise InputError(f"{names[0]} has one vote for each image. Name a second table.")
+        for pair in pairs:
+            _warn(pair)
+        if any(table_source(path).miniature for path in self.tables):
+            note_miniature()
+        if self.json:
+            document = {"pairs": list(map(vars, pairs)), "raters": list(map(vars, raters))}
+            print(json.dumps(document, indent=1))
+        else:
+            print("\n\n".join(map(terminal, _tables(pairs, raters))))
+        return 0
+
+
+def _warn(pair: Agreement) -> None:
+    if pair.unmatched:
+        note(
+            f"{pair.attribute}: {pair.unmatched:,} labels are in only one of {pair.first} and "
+            f"{pair.second}, and are left out."
+        )
+    classes = [name for name in pair.confusion if name not in ABSTENTIONS]
+    first = {name for name in classes if any(pair.confusion[name].values())}
+    second = {name for name in classes if any(row[name] for row in pair.confusion.values())}
+    if first - second and second - first:
+        note(
+            f"{pair.attribute}: only {pair.first} uses {', '.join(sorted(first - second))}, and "
+            f"only {pair.second} uses {', '.join(sorted(second - first))}. "
+            "If their schemes differ, this is not a measure of agreement; --scheme checks that."
+        )
+
+
+def _tables(pairs: Sequence[Agreement], raters: Sequence[Consensus]) -> Iterator[Table]:
+    for first, second in dict.fromkeys((pair.first, pair.second) for pair in pairs):
+        own = [pair for pair in pairs if (pair.first, pair.second) == (first, second)]
+        for pair in own:
+            rows = [[name, *map(str, row.values())] for name, row in pair.confusion.items()]
+            title = f"{pair.attribute}: {first} in rows, {second} in columns"
+            yield Table(title, ["", *pair.confusion], rows)
+        header = ["attribute", "images", "accuracy", "Cohen's kappa"]
+        header += ["abstained", "accuracy with those", "kappa with those"]
+        yield Table(f"{first} against {second}", header, list(map(_row, own)))
+    yield Table(
+        "Between raters, with each abstention as a class",
+        ["attribute", "raters", "images", "votes", "Fleiss' kappa"],
+        [
+            [
+                r.attribute,
+                r.table or "the tables",
+                f"{r.images:,}",
+                f"{r.votes:,}",
+                number(r.fleiss_kappa),
+            ]
+            for r in raters
+        ],
+    )
+
+
+def _row(pair: Agreement) -> list[str]:
+    interval = "" if pair.low is None else f" [{number(pair.low)}, {number(pair.high)}]"
+    return [
+        *(pair.attribute, f"{pair.images:,}", number(pair.accuracy) + interval),
+        *(number(pair.cohen_kappa), f"{pair.abstained:,}"),
+        *(number(pair.accuracy_with_abstentions), number(pair.cohen_kappa_with_abstentions)),
+    ]

@@ -1,0 +1,268 @@
+"""The commands behind the three flat scripts: fairpro.py, generate.py and generate_fairpro.py."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from fairbench.cli.output import exit_status, print_system_prompts
+from fairbench.console import note, printable
+from fairbench.errors import InputError
+from fairbench.generation import ImageOptions, open_generator, produce
+from fairbench.methods.fairpro import built_in_used
+from fairbench.methods.registry import (
+    MethodOptions,
+    method_names,
+    note_origin,
+    note_ours,
+    open_arms,
+    require_system_prompt,
+)
+from fairbench.methods.requests import note_statuses, record_replicate, stored_requests
+from fairbench.methods.system_prompts import (
+    METHOD,
+    SystemPrompts,
+    adopt_pairs,
+    export_requests,
+    read_system_prompts,
+    read_to_extend,
+    work_folder,
+    write_system_prompts,
+)
+from fairbench.models.devices import Runtime
+from fairbench.models.families import FAMILIES
+from fairbench.options import flag, include, whole
+from fairbench.prompts import official
+from fairbench.prompts.official import Repository, replicate_flag
+from fairbench.prompts.schemes import Scheme, load_scheme, with_targets
+from fairbench.prompts.suites import SuiteOptions, authors_suite, describe, load_suite
+from fairbench.records import Prompt
+from fairbench.store import limits
+from fairbench.store.files import write_atomic
+from fairbench.store.grids import write_grids
+from fairbench.store.ranks import join_ranks
+from fairbench.store.run import Run, stored_settings, writing
+
+
+def borrowing_arms() -> Any:
+    """The options of FairPro in a command whose text encoder may serve as the LLM."""
+    changes: dict[str, dict[str, Any]] = {
+        "llm.model": {"shown": "the pipeline's text encoder if it can write"},
+        "llm.batch_size": {"default": 8},
+    }
+    return include(MethodOptions, changes, only=("llm", "fairpro"))
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Write a FairPro system prompt for every prompt and seed, or export any method's prompts."""
+
+    suite: SuiteOptions = include(SuiteOptions, {"name": {"aliases": ["--prompt-file"]}})
+    replicate: Repository | None = replicate_flag()
+    output_path: Path = flag(
+        Path("fairpro_sp.json"),
+        "the system prompt file, which is extended if it exists (default: {shown})",
+        metavar="FILE",
+        exclusive="output",
+    )
+    export: Path | None = flag(
+        None,
+        "instead write prompt, method, seed and final text as CSV, for a hosted generator",
+        metavar="FILE",
+        exclusive="output",
+    )
+    methods: str = flag(
+        METHOD, "the methods to --export (default: {shown})", aliases=["--method"], metavar="A,B"
+    )
+    family: str = flag(
+        "qwenimage", "the image model that the prompts are for (default: {shown})", choices=FAMILIES
+    )
+    runtime: Runtime = include(Runtime)
+    gpu_id: int = flag(0, "the LLM's GPU (default: 0)", type=whole, metavar=None)
+    arms: MethodOptions = include(
+        MethodOptions,
+        {
+            "llm.model": {
+                "aliases": ["--model-name"],
+                "shown": "the preset's, Qwen/Qwen2.5-7B-Instruct",
+            },
+            "llm.batch_size": {"aliases": ["--batch-size"]},
+        },
+    )
+    target: tuple[str, ...] = flag(
+        (),
+        "the shares that `balanced` deals, as gender=male:0.4,female:0.6 or a JSON file; "
+        "may be repeated (default: the scheme's)",
+        action="append",
+        metavar="SHARES",
+    )
+
+    def run(self) -> int:
+        names, family = method_names(self.methods), FAMILIES[self.family]
+        if names != [METHOD] and not self.export:
+            raise InputError("Only fairpro writes a system prompt file. Add --export FILE.csv.")
+        if self.target and "balanced" not in names:
+            raise InputError("Here --target only acts with the method balanced.")
+        require_system_prompt(names, family.default_system, family.pipeline)
+        work, path = self.suite.load(), self.export or self.output_path
+        stored = stored_settings(work_folder(path))
+        earlier = SystemPrompts([], []) if self.export else read_to_extend(path, work.scheme)
+        stored |= {f"methods/{METHOD}": settings for settings in earlier.settings if settings}
+        scheme = with_targets(work.scheme, self.target)
+        arms = open_arms(self.arms, names, scheme, family, stored, gpu_id=self.gpu_id)
+        note_origin(self.arms, arms, work.suite)
+        if self.export:
+            requests = export_requests(path, arms, work)
+        else:
+            requests = write_system_prompts(path, earlier, arms, work)
+        note_statuses(requests)
+        if requests:
+            print(printable(f"{len(requests):,} entries: {path}"))
+        wanted = len(names) * len(work.prompts) * len(work.seeds)
+        return exit_status(wanted - len(requests), "entries")
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Draw default and FairPro images, from the same noise, for a system prompt file."""
+
+    input_json: Path = flag(
+        Path("fairpro_sp.json"), "the system prompts (default: {shown})", metavar="FILE"
+    )
+    output_dir: Path = flag(
+        Path("output"),
+        "the run folder, which is resumed if it exists (default: {shown})",
+        metavar="DIR",
+    )
+    replicate: Repository | None = replicate_flag()
+    runtime: Runtime = include(Runtime)
+    image: ImageOptions = include(
+        ImageOptions,
+        {
+            "model": {"aliases": ["--model-name"]},
+            "placement.gpu_ids": {"shown": "0 1, or just 0 if there is one"},
+        },
+    )
+
+    def run(self) -> int:
+        path, folder = self.input_json, self.output_dir
+        entries = read_system_prompts(path, load_scheme("fairpro"))
+        if not entries.requests:
+            raise InputError(f"{path} has no entries. Write them with: python fairpro.py")
+        ranks = join_ranks()
+        generator = open_generator(self.image, folder, [METHOD], ranks=ranks, most_gpus=2)
+        if ranks.is_main:
+            self._note_origin(entries)
+        with ranks.writing(folder) as run:
+            generator.require(run)
+            record_replicate(run, bool(self.replicate))
+            failed = generator.generate(run, adopt_pairs(run, entries, path, ranks))
+            if not ranks.is_main:
+                return 0
+            write_grids(run)
+        print(printable(f"Images and grids: {folder}"))
+        return exit_status(failed)
+
+    def _note_origin(self, entries: SystemPrompts) -> None:
+        """Say where the file came from. It has settled the prompts, whatever the flag says."""
+        replicated = [bool(settings.get("replicate")) for settings in entries.settings]
+        if self.replicate and not all(replicated):
+            note(
+                f"Warning: {self.input_json} has entries that were not written with --replicate. "
+                "They are used as they are, with the authors' negative prompt."
+            )
+        elif self.replicate:
+            note_statuses(entries.requests)
+        elif any(replicated):
+            note(
+                f"Warning: {self.input_json} was written with --replicate. Add the flag here too, "
+                "or the negative prompt is encoded our way."
+            )
+        else:
+            shipped = {prompt.text for prompt in load_suite("fairpro", load_scheme("fairpro"))}
+            prompts = {request.prompt for request in entries.requests}
+            ours = all(
+                p.text in shipped and not p.suite.startswith(official.SUITE) for p in prompts
+            )
+            note_ours(
+                prompts=ours and all(entries.settings),
+                meta_prompt=all(map(built_in_used, entries.settings)),
+            )
+
+
+@dataclass(frozen=True)
+class Compare:
+    """Draw a few prompts with FairPro, with the default system prompt, or with both."""
+
+    prompt: str | None = flag(None, "one prompt", exclusive="source", required=True)
+    prompt_file: Path | None = flag(None, "a file of prompts", metavar="FILE", exclusive="source")
+    compare: bool = flag(False, "draw default and FairPro images", exclusive="arms")
+    no_fairpro: bool = flag(False, "draw the default image only", exclusive="arms")
+    seed: int | None = flag(
+        None,
+        "of the noise and the LLM (default: the first, from 0, that is not fully drawn yet)",
+        type=whole,
+        metavar=None,
+    )
+    save_prompt: bool = flag(False, "save each image's prompts beside it, as .txt")
+    output_dir: Path = flag(Path("outputs"), "the run folder (default: {shown})", metavar="DIR")
+    replicate: Repository | None = replicate_flag()
+    runtime: Runtime = include(Runtime)
+    image: ImageOptions = include(ImageOptions)
+    arms: MethodOptions = borrowing_arms()
+
+    def run(self) -> int:
+        scheme, folder = load_scheme("fairpro"), self.output_dir
+        suite, prompts = self._prompts(scheme)
+        names = ["default"] * (self.compare or self.no_fairpro) + [METHOD] * (not self.no_fairpro)
+        generator = open_generator(
+            *(self.image, folder, names, self.arms.llm),
+            interactive=True,
+            borrow=True,
+            pipeline_classes=True,
+        )
+        arms = generator.open_arms(self.arms, names, scheme, folder, borrow=True)
+        note_origin(self.arms, arms, suite)
+        with writing(folder) as run:
+            seed = _next_seed(run, names, prompts) if self.seed is None else self.seed
+            failed = produce(run, generator, arms, prompts, [seed])
+            requests = stored_requests(run, names, prompts, [seed])
+            if self.compare:
+                write_grids(run)
+            print_system_prompts(request for request in requests if request.method == METHOD)
+            for request in (request for request in requests if run.has_image(request.key)):
+                image = run.folder / run.samples[request.key].image
+                print(printable(str(image)))
+                if self.save_prompt:
+                    system = request.system_prompt or generator.model.family.default_system or ""
+                    text = f"User prompt: {request.text}\n\nSystem prompt:\n{system}\n"
+                    write_atomic(image.with_suffix(".txt"), text)
+        return exit_status(failed)
+
+    def _prompts(self, scheme: Scheme) -> tuple[str | None, list[Prompt]]:
+        """The suite's name, if the prompts come from one, and the prompts."""
+        if self.prompt_file:
+            name = str(self.prompt_file)
+            if self.replicate and (theirs := authors_suite(name)) != name:
+                return theirs, load_suite(theirs, scheme, authors=self.replicate)
+            return name, load_suite(self.prompt_file, scheme)
+        # A shell can pass bytes that are no text, which Python keeps as lone surrogates.
+        typed = (self.prompt or "").strip()
+        text = typed.encode(errors="replace").decode()
+        if not 0 < len(text) <= limits.PROMPT_CHARACTERS or text != typed:
+            raise InputError(
+                f"--prompt needs 1 to {limits.PROMPT_CHARACTERS:,} characters of UTF-8."
+            )
+        return None, describe([text], scheme)
+
+
+def _next_seed(run: Run, names: Sequence[str], prompts: Sequence[Prompt]) -> int:
+    """The first seed that lacks an image, so that a stopped job resumes and a finished one adds."""
+    seed = next(
+        seed
+        for seed in count()
+        if not all(run.has_image((name, prompt.text, seed)) for prompt in prompts for name in names)
+    )
+    note(f"Using --seed {seed}.")
+    return seed
