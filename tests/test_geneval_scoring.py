@@ -135,7 +135,7 @@ def batches(monkeypatch):
         return detect(self, images)
 
     monkeypatch.setattr(Detector, "detect", counted)
-    monkeypatch.setattr(scoring, "load_detector", partial(load_detector, size=64))
+    monkeypatch.setattr("fairbench.models.detector.load_detector", partial(load_detector, size=64))
     return sizes
 
 
