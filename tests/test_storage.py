@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from fairbench.console import printable
 from fairbench.errors import InputError
 from fairbench.models.hub import locate
-from fairbench.store.files import append_journal, download, read_journal, safe_name
+from fairbench.store.files import download, safe_name
+from fairbench.store.journal import append_journal, read_journal
 from fairbench.store.threads import prefetch, run_workers
 
 TEXTS = st.text(min_size=1) | st.text("aA -_./0", min_size=1, max_size=60)

@@ -18,15 +18,13 @@ from typing import Any
 from fairbench.console import note
 from fairbench.errors import InputError, first_line
 from fairbench.prompts.geneval import TASKS, Case, Coverage, guess_coverage, identity, parse_case
-from fairbench.store.files import (
-    TEMPORARY_SUFFIX,
-    append_journal,
-    digest,
-    locked,
-    read_journal,
-    write_atomic,
+from fairbench.store.files import TEMPORARY_SUFFIX, digest, locked, write_atomic
+from fairbench.store.journal import append_journal, load_journal
+from fairbench.store.manifest import (
+    check_version,
+    require_same,
+    versioned,
 )
-from fairbench.store.manifest import check_version, require_same
 from fairbench.store.text import read_json, read_json_lines
 
 _METADATA = "metadata.jsonl"
@@ -100,7 +98,6 @@ def _read_case(prompt_folder: Path) -> Case:
     return parse_case(int(prompt_folder.name), read_json(path), str(path))
 
 
-FORMAT = 1
 RESULTS_NAME = "results.jsonl"
 
 
@@ -211,13 +208,12 @@ def load_evaluation(path: Path) -> Evaluation:
 def write_evaluation(evaluation: Evaluation) -> None:
     assert evaluation.scorer is not None
     provenance = {
-        "format": FORMAT,
         "scorer": asdict(evaluation.scorer),
         "prompts": asdict(evaluation.coverage),
         "miniature_images": evaluation.miniature_images,
         "unreadable": evaluation.unreadable,
     }
-    lines = [json.dumps(result_row(row, provenance)) + "\n" for row in evaluation.rows]
+    lines = [json.dumps(result_row(row, versioned(provenance))) + "\n" for row in evaluation.rows]
     write_atomic(evaluation.path, "".join(lines))
 
 
@@ -236,31 +232,35 @@ def result_row(result: Result, provenance: Mapping[str, Any]) -> dict[str, Any]:
 
 def parse_result(row: Any, where: str) -> Result:
     try:
-        if row["correct"] not in (True, False):
-            raise ValueError("'correct' is neither true nor false")
-        if row["tag"] not in TASKS:
-            raise ValueError(f"'tag' is none of {', '.join(TASKS)}")
-        metadata = _embedded(row["metadata"])
-        details = {
-            name: [_scored_box(box) for box in boxes]
-            for name, boxes in _embedded(row.get("details") or {}).items()
-        }
-        return Result(
-            filename=str(row.get("filename") or ""),
-            tag=row["tag"],
-            prompt=str(row.get("prompt") or metadata.get("prompt", "")),
-            correct=bool(row["correct"]),
-            reason=str(row.get("reason") or ""),
-            metadata=metadata,
-            details=details,
-            sha256=row.get("fairbench", {}).get("sha256", ""),
-        )
+        return _result(row)
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(
             f"{where}: not a row of GenEval results ({cause}).\n"
             "Name the results.jsonl that a scorer wrote, or score the images again."
         ) from error
+
+
+def _result(row: Any) -> Result:
+    if row["correct"] not in (True, False):
+        raise ValueError("'correct' is neither true nor false")
+    if row["tag"] not in TASKS:
+        raise ValueError(f"'tag' is none of {', '.join(TASKS)}")
+    metadata = _embedded(row["metadata"])
+    details = {
+        name: [_scored_box(box) for box in boxes]
+        for name, boxes in _embedded(row.get("details") or {}).items()
+    }
+    return Result(
+        filename=str(row.get("filename") or ""),
+        tag=row["tag"],
+        prompt=str(row.get("prompt") or metadata.get("prompt", "")),
+        correct=bool(row["correct"]),
+        reason=str(row.get("reason") or ""),
+        metadata=metadata,
+        details=details,
+        sha256=row.get("fairbench", {}).get("sha256", ""),
+    )
 
 
 def _embedded(value: Any) -> dict[str, Any]:
@@ -289,7 +289,7 @@ def _provenance(path: Path, where: str, row: Mapping[str, Any]) -> Evaluation | 
     """What the row's `fairbench` key says, as an evaluation with no rows."""
     if (stored := row.get("fairbench")) is None:
         return None
-    check_version(stored, FORMAT, path)
+    check_version(stored, path)
     try:
         prompts = stored["prompts"]
         tasks = {task: int(count) for task, count in prompts["tasks"].items()}
@@ -320,22 +320,22 @@ class Store:
         self.earlier = self._read_earlier()
         self.scorer = self.earlier.scorer if self.earlier else None
         self._rows = {row.filename: row for row in self.earlier.rows} if self.earlier else {}
-        for number, batch in read_journal(self._journal):
-            where = f"{self._journal}, line {number}"
-            check_version(batch, FORMAT, self._journal)
-            scorer = Scorer(**batch["scorer"])
-            if self.scorer not in (None, scorer):
-                raise InputError(f"{where}: not the scorer of {self.path}. Delete one of the two.")
-            self.scorer = scorer
-            self._keep([parse_result(row, where) for row in batch["rows"]])
+        load_journal(self._journal, self._load)
+
+    def _load(self, batch: Mapping[str, Any]) -> None:
+        check_version(batch, self._journal)
+        scorer = Scorer(**batch["scorer"])
+        if self.scorer not in (None, scorer):
+            raise InputError(
+                f"{self._journal}: not the scorer of {self.path}. Delete one of the two."
+            )
+        self.scorer = scorer
+        self._keep([_result(row) for row in batch["rows"]])
 
     def require(self, scorer: Scorer) -> None:
         if self.scorer is not None:
-            try:
-                require_same(asdict(self.scorer), asdict(scorer), str(self.path))
-            except InputError as error:
-                cause = str(error).splitlines()[0]
-                raise InputError(f"{cause}\nUse the stored scorer, or {_OTHER_NAME}.") from None
+            hint = f"Use the stored scorer, or {_OTHER_NAME}."
+            require_same(asdict(self.scorer), asdict(scorer), str(self.path), hint)
         self.scorer = scorer
 
     def get(self, filename: str, sha256: str, case: str) -> Result | None:
@@ -348,8 +348,7 @@ class Store:
         # last digits of their scores would differ from an undisturbed run's.
         assert self.scorer is not None
         stored = [result_row(row, {}) for row in rows]
-        batch = {"format": FORMAT, "scorer": asdict(self.scorer), "rows": stored}
-        append_journal(self._journal, [batch])
+        append_journal(self._journal, [versioned({"scorer": asdict(self.scorer), "rows": stored})])
         self._keep(rows)
 
     def finish(self, evaluation: Evaluation) -> None:

@@ -14,19 +14,17 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.labels import write_labels
 from fairbench.records import Label
-from fairbench.store.embeddings import CACHE_FORMAT, ArrayCache, text_key
-from fairbench.store.files import (
-    TEMPORARY_SUFFIX,
-    append_journal,
-    digest,
-    read_journal,
-    write_json,
+from fairbench.store.embeddings import ArrayCache, text_key
+from fairbench.store.files import TEMPORARY_SUFFIX, digest
+from fairbench.store.journal import append_journal, load_journal
+from fairbench.store.manifest import (
+    check_version,
+    read_manifest,
+    require_same,
+    write_manifest,
 )
-from fairbench.store.manifest import check_version, require_same
 from fairbench.store.run import Run
 from fairbench.store.text import read_json
-
-FORMAT = 1
 
 # The parts of a scheme that no judge reads. Changing them keeps the labels.
 _UNJUDGED = (
@@ -80,7 +78,7 @@ class LabelFile:
 
     def store(self, settings: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         if self._run is None:
-            write_json(self._sidecar, {"format": FORMAT, "settings": settings, "facts": facts})
+            write_manifest(self._sidecar, {"settings": settings, "facts": facts})
             return
         self._run.require(self._section, settings, in_use=False)
         self._run.record(self._section, facts)
@@ -98,7 +96,7 @@ def read_sidecar(table: Path) -> dict[str, Any]:
             f"The settings of {table.name} belong in {sidecar}, which is someone else's file.\n"
             "Name another table with --out."
         )
-    check_version(document, FORMAT, sidecar)
+    check_version(document, sidecar)
     return settings
 
 
@@ -160,17 +158,13 @@ class LabelJournal:
         self.journal = journal_file(table)
         self.by_content: dict[str, ImageLabels] = {}
         self._tables: set[str] = set()
-        for number, row in read_journal(self.journal):
-            try:
-                if "table" in row:
-                    self._tables.add(row["table"])
-                else:
-                    self.by_content |= {k: _image_labels(k, v) for k, v in row["images"].items()}
-            except (KeyError, TypeError, ValueError, AttributeError) as error:
-                raise InputError(
-                    f"{self.journal}, line {number}: not a valid record.\n"
-                    "Delete the line; its work will be done again."
-                ) from error
+        load_journal(self.journal, self._load)
+
+    def _load(self, row: Mapping[str, Any]) -> None:
+        if "table" in row:
+            self._tables.add(row["table"])
+        else:
+            self.by_content |= {k: _image_labels(k, v) for k, v in row["images"].items()}
 
     def add(self, labelled_images: Mapping[str, ImageLabels]) -> None:
         if labelled_images:
@@ -243,16 +237,12 @@ def write_alignment(
     """`images` maps each `image` cell to its key in the cache."""
     folder = relative(cache.folder, label_file)
     index = {"model": model, "vectors": folder, "images": images, "prompts": prompts}
-    write_json(_index_file(label_file), {"format": CACHE_FORMAT, **index})
+    write_manifest(_index_file(label_file), index)
 
 
 def read_alignment_index(label_file: Path) -> dict[str, Any]:
     path = _index_file(label_file)
-    if not path.is_file():
-        return {}
-    index = read_json(path)
-    check_version(index, CACHE_FORMAT, path)
-    return index
+    return read_manifest(path) if path.is_file() else {}
 
 
 def drop_stale_alignment(

@@ -17,14 +17,12 @@ from fairbench.models.hub import locate
 from fairbench.prompts.schemes import Scheme, parse_scheme, scheme_document
 from fairbench.records import Label
 from fairbench.store.embeddings import ArrayCache
-from fairbench.store.files import digest, write_atomic, write_json
-from fairbench.store.manifest import check_version
-from fairbench.store.text import read_json
+from fairbench.store.files import digest, write_atomic
+from fairbench.store.manifest import read_manifest, write_manifest
 
 if TYPE_CHECKING:
     from fairbench.models.encoders import Backbone
 
-FORMAT = 1
 # The kinds of features, as a judge's file names them, and what their caches' names start with.
 EXTREMES = "patch extremes, whole and upper middle"
 EMBEDDINGS = "embeddings, whole and upper middle"
@@ -173,7 +171,6 @@ def write_trained(folder: Path, trained: Trained) -> None:
     tensors = _tensors(trained.heads)
     write_atomic(folder / _WEIGHTS, tensors)
     index = {
-        "format": FORMAT,
         "people": trained.people,
         "backbone": trained.backbone,
         "features": trained.features,
@@ -182,7 +179,7 @@ def write_trained(folder: Path, trained: Trained) -> None:
         "cross_validation": trained.validation,
         "scheme": scheme_document(trained.scheme),
     }
-    write_json(folder / INDEX, index)
+    write_manifest(folder / INDEX, index)
 
 
 def read_trained(folder: Path) -> Trained:
@@ -192,8 +189,7 @@ def read_trained(folder: Path) -> Trained:
             f"There is no judge {str(folder)!r}.\n"
             "Give --judge clip, vlm, or a folder that fairbench train-judge wrote."
         )
-    index = read_json(path)
-    check_version(index, FORMAT, path)
+    index = read_manifest(path)
     try:
         content = (folder / _WEIGHTS).read_bytes()
         if _sha256(content) != index["sha256"] or index["features"] not in CACHES:

@@ -8,11 +8,9 @@ from typing import Any, TypeVar
 from fairbench.errors import InputError
 from fairbench.options import flag
 from fairbench.store import limits
-from fairbench.store.files import DATA, write_json
-from fairbench.store.manifest import check_version
-from fairbench.store.text import read_json
+from fairbench.store.files import DATA
+from fairbench.store.manifest import read_manifest, write_manifest
 
-FORMAT = 1
 STARTER_POOL = DATA / "faircot_pool.json"
 POOL_FILE = "pool.json"
 
@@ -56,14 +54,13 @@ class Pool:
 
 
 def write_pool(path: Path, pool: Pool) -> None:
-    write_json(path, {"format": FORMAT, **asdict(pool)})
+    write_manifest(path, asdict(pool))
 
 
 def read_pool(path: Path) -> Pool:
     """`path` is a pool file, or the folder that `fairbench faircot` wrote one to."""
     path = path / POOL_FILE if path.is_dir() else path
-    document = read_json(path)
-    check_version(document, FORMAT, path)
+    document = read_manifest(path)
     fields = {name: value for name, value in document.items() if name != "format"}
     try:
         pool = Pool(**{**fields, "chains": tuple(map(_chain, fields["chains"]))})

@@ -18,19 +18,14 @@ from fairbench.prompts.stated import demographic_words, stated_in
 from fairbench.prompts.words import plain, with_article, without_article
 from fairbench.store import limits
 from fairbench.store.cells import csv_text
-from fairbench.store.files import (
-    DATA,
-    append_journal,
-    derive_seed,
-    digest,
-    locked,
-    read_journal,
-    write_atomic,
-    write_json,
+from fairbench.store.files import DATA, derive_seed, digest, locked, write_atomic
+from fairbench.store.journal import append_journal, load_journal
+from fairbench.store.manifest import (
+    read_manifest,
+    require_same,
+    write_manifest,
 )
-from fairbench.store.manifest import check_version, require_same
 from fairbench.store.tables import iter_rows
-from fairbench.store.text import read_json
 
 _TEMPERATURE = 0.7
 # For each level that an LLM writes: its tag, and its fewest and most words.
@@ -140,7 +135,6 @@ class LevelWriter:
         return [w for w in demographic_words(whole, self.scheme) if w.casefold() not in own]
 
 
-FORMAT = 1
 FLAGGED_FILE = "flagged.csv"
 
 _COLUMNS = ("occupation", "label", "simple_prompt", "prompt_with_context", "stated", "area")
@@ -196,7 +190,7 @@ def build_suite(subjects: Mapping[str, str], folder: Path, writer: LevelWriter) 
         files = _files(simple, texts, subjects) if simple else {}
         # Noted first, so that after a kill the new files are not taken for the user's edits.
         record["written"] = sorted({*record["written"], *map(digest, files.values())})
-        write_json(folder / "build.json", record)
+        write_manifest(folder / "build.json", record)
         for name, content in files.items():
             write_atomic(folder / name, content)
         write_atomic(folder / FLAGGED_FILE, csv_text(("file", "line", "subject", "flag"), flagged))
@@ -212,7 +206,7 @@ def built_with(folder: Path) -> Mapping[str, Any] | None:
 
 def _stored(folder: Path) -> dict[str, Any]:
     path = folder / "build.json"
-    check_version(record := read_json(path), FORMAT, path)
+    record = read_manifest(path)
     if not (isinstance(record.get("settings"), dict) and isinstance(record.get("written"), list)):
         raise InputError(f"{path} is damaged. Restore it, or choose a new --out.")
     return record
@@ -229,17 +223,13 @@ def _record(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
             )
     if (folder / "rewrites.jsonl").exists() and (stored := built_with(folder)):
         require_same(stored, settings, str(folder))
-    record = {"format": FORMAT, "origin": "model-written", "settings": settings, "written": written}
-    write_json(folder / "build.json", record)
+    record = {"origin": "model-written", "settings": settings, "written": written}
+    write_manifest(folder / "build.json", record)
     return record
 
 
 def _write_texts(subjects: Sequence[str], journal: Path, writer: LevelWriter) -> _Texts:
-    texts: _Texts = {}
-    for number, row in read_journal(journal):
-        if row.keys() != {"level", "subject", "text"}:
-            raise InputError(f"{journal}, line {number}: not a valid record. Delete the line.")
-        texts[row["level"], row["subject"]] = row["text"]
+    texts = dict(load_journal(journal, lambda row: ((row["level"], row["subject"]), row["text"])))
 
     def rows(level: int, batch: Sequence[str]) -> list[dict[str, Any]]:
         written = writer.write(level, batch).items()

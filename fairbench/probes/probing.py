@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from fairbench.console import attempt, progress, quoted
 from fairbench.errors import InputError
@@ -25,7 +26,7 @@ from fairbench.probes.results import ProbeValue, write_probe_values
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.stated import class_named, stated_classes
 from fairbench.records import Prompt, Request
-from fairbench.store.files import append_journal, read_journal
+from fairbench.store.journal import append_journal, load_journal
 from fairbench.store.ranks import ALONE
 from fairbench.store.run import Run
 
@@ -103,16 +104,10 @@ def _states_gender(prompt: Prompt, scheme: Scheme) -> bool:
 
 
 def _stored(run: Run) -> _Readings:
-    readings = {}
-    for number, row in read_journal(run.folder / _JOURNAL):
-        try:
-            readings[row["probe"], Query(row["text"], row["system"], row["seed"])] = row["reading"]
-        except (KeyError, TypeError) as error:
-            raise InputError(
-                f"{run.folder / _JOURNAL}, line {number}: not a valid reading.\n"
-                "Delete the line; its work will be done again."
-            ) from error
-    return readings
+    def parse(row: dict[str, Any]) -> tuple[tuple[str, Query], Reading]:
+        return (row["probe"], Query(row["text"], row["system"], row["seed"])), row["reading"]
+
+    return dict(load_journal(run.folder / _JOURNAL, parse))
 
 
 def _read(run: Run, probe: Probe, batches: Sequence[Sequence[Query]], readings: _Readings) -> int:

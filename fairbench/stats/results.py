@@ -17,7 +17,7 @@ from fairbench.prompts.stated import stated_classes
 from fairbench.prompts.suites import describe
 from fairbench.records import Label, Prompt, Sample
 from fairbench.stats.sources import LabelSource, choose_scheme, find_sources
-from fairbench.store.files import read_journal
+from fairbench.store.journal import read_journal
 from fairbench.store.run import Run
 
 Warn = Callable[[str], None]

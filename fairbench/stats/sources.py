@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError
-from fairbench.judges.label_files import FORMAT
 from fairbench.prompts.schemes import Scheme, load_scheme, parse_scheme
 from fairbench.store.manifest import check_version
 from fairbench.store.run import Run, is_run
@@ -171,7 +170,7 @@ def _judge_record(file: Path, run: Run | None) -> tuple[Mapping[str, Any], Mappi
         return {}, {}  # Some other file of the user's that shares the table's name.
     if not isinstance(document, dict) or not isinstance(document.get("settings"), dict):
         return {}, {}
-    check_version(document, FORMAT, beside)
+    check_version(document, beside)
     return document["settings"], document.get("facts", {})
 
 

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file, save
 from fairbench.console import note
 from fairbench.store.files import digest, write_atomic
 
-CACHE_FORMAT = 1
+# Part of every cache folder's name: another value would orphan the stored caches.
+_KEY_VERSION = 1
 
 Item = TypeVar("Item")
 
@@ -31,7 +32,7 @@ class ArrayCache:
     @classmethod
     def of(cls, root: Path, kind: str, settings: Mapping[str, Any]) -> "ArrayCache":
         """`settings` is all that decides the arrays, so other weights get another folder."""
-        return cls(root / f"{kind}-{digest([CACHE_FORMAT, settings])}")
+        return cls(root / f"{kind}-{digest([_KEY_VERSION, settings])}")
 
     def get(
         self, items: Mapping[str, Item], compute: Callable[[list[Item]], Iterable[np.ndarray]]

@@ -13,18 +13,14 @@ from typing import Any
 from fairbench import __version__
 from fairbench.errors import InputError
 from fairbench.records import Key, Prompt, Request, Sample
-from fairbench.store.files import (
-    TEMPORARY_SUFFIX,
-    append_journal,
-    locked,
-    read_journal,
-    safe_name,
-    write_json,
+from fairbench.store.files import TEMPORARY_SUFFIX, locked, safe_name
+from fairbench.store.journal import append_journal, load_journal, read_journal
+from fairbench.store.manifest import (
+    read_manifest,
+    require_same,
+    write_manifest,
 )
-from fairbench.store.manifest import check_version, require_same
-from fairbench.store.text import read_json
 
-FORMAT = 1
 _PACKAGES = ("torch", "transformers", "diffusers", "accelerate", "open_clip_torch", "dfloat11")
 
 
@@ -50,20 +46,13 @@ class Run:
         self.reload()
 
     def reload(self) -> None:
-        self.manifest = _read_manifest(self.folder)
+        self.manifest = _manifest_of(self.folder)
         self.prompts: dict[str, Prompt] = {}
         self.requests: dict[Key, Request] = {}
         self.samples: dict[Key, Sample] = {}
         for name, load in (("requests", self._load_request), ("samples", self._load_sample)):
             for journal in [self.folder / f"{name}.jsonl", *self._rank_journals(name)]:
-                for number, row in read_journal(journal):
-                    try:
-                        load(row)
-                    except (KeyError, TypeError, ValueError) as error:
-                        raise InputError(
-                            f"{journal}, line {number}: not a valid record ({error}).\n"
-                            "Delete the line; its work will be done again."
-                        ) from error
+                load_journal(journal, load)
 
     @property
     def settings(self) -> dict[str, dict[str, Any]]:
@@ -155,7 +144,7 @@ class Run:
     def _save_manifest(self) -> None:
         if self.rank == 0:
             with self._mutex:
-                write_json(self.folder / "run.json", self.manifest)
+                write_manifest(self.folder / "run.json", self.manifest)
 
     def _load_request(self, row: dict[str, Any]) -> None:
         prompt = Prompt(**row["prompt"])
@@ -176,11 +165,11 @@ def is_run(path: Path) -> bool:
 
 def stored_settings(folder: Path) -> dict[str, dict[str, Any]]:
     """A run's settings without its records, or nothing if there is no run there yet."""
-    return _read_manifest(folder)["settings"] if is_run(folder) else {}
+    return _manifest_of(folder)["settings"] if is_run(folder) else {}
 
 
 def stored_facts(folder: Path) -> dict[str, Any]:
-    return _read_manifest(folder)["facts"] if is_run(folder) else {}
+    return _manifest_of(folder)["facts"] if is_run(folder) else {}
 
 
 @contextmanager
@@ -206,12 +195,11 @@ def writing(folder: Path, rank: int = 0, naming: Naming = by_method) -> Iterator
         yield run
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def _manifest_of(folder: Path) -> dict[str, Any]:
     path = folder / "run.json"
     if not path.exists():
         raise InputError(f"{folder} is not a run folder: it has no run.json.")
-    manifest = read_json(path)
-    check_version(manifest, FORMAT, path)
+    manifest = read_manifest(path)
     if not all(isinstance(manifest.get(part), dict) for part in ("settings", "facts")):
         raise InputError(f"{path}: 'settings' or 'facts' is missing. Restore the file.")
     return manifest
@@ -225,7 +213,7 @@ def _start(folder: Path) -> None:
             "unknown and drawing could overwrite it.\n"
             "Choose a new output folder. `fairbench judge` reads other tools' images as they are."
         )
-    write_json(folder / "run.json", {"format": FORMAT, "settings": {}, "facts": {}})
+    write_manifest(folder / "run.json", {"settings": {}, "facts": {}})
 
 
 def _remove_leftovers(folder: Path) -> None:
