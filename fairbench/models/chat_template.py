@@ -19,7 +19,7 @@ _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 
 
 class ChatTemplate:
-    """Control tokens that occur in a message's text stay ordinary text."""
+    """A model's chat template, under which control tokens in a message stay ordinary text."""
 
     def __init__(self, processor: Any, name: str) -> None:
         self._processor = processor
@@ -94,7 +94,7 @@ class ChatTemplate:
 
     @cached_property
     def _before_question(self) -> Tokens:
-        """Empty unless the image is among these tokens."""
+        """The tokens that precede any question. Empty unless the image is among them."""
         texts = [self._text([Message("user", _MARK, image)]) for image in (Image(), None)]
         if len({text.partition(_MARK)[2] for text in texts}) > 1:
             return ()
@@ -102,7 +102,7 @@ class ChatTemplate:
         return rows[0][: common_length(rows)]
 
     def _unexpanded(self, question: str) -> Tokens:
-        """With the image's placeholder as the template writes it, so no image is processed."""
+        """A question's tokens with the image's placeholder unexpanded, so no image is processed."""
         text = self._encode([[Message("user", question, Image())]], tokenize=False)[0]
         return tuple(self._tokenizer.encode(text, add_special_tokens=False))
 

@@ -37,7 +37,10 @@ _NAMES = (
 
 @dataclass(frozen=True)
 class ClipCheckpoint:
-    """`architecture` and `tag` are empty where the checkpoint carries its own config."""
+    """The files of a CLIP or SigLIP, and the format to load them in.
+
+    `architecture` and `tag` are empty where the checkpoint carries its own config.
+    """
 
     name: str
     files: Checkpoint
@@ -64,7 +67,7 @@ class ClipCheckpoint:
         )
 
     def weights_digest(self) -> str:
-        """Of each tensor's first row, so the same on the hub and in a copy that was saved anew."""
+        """Hash each tensor's first row, which is the same on the hub and in a re-saved copy."""
         rows = []
         with _loading(self, weights := self.fetch()):
             for path in weights.parent.glob("model*.safetensors"):
@@ -115,7 +118,7 @@ def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipCheckpo
 
 
 def _in_either_format(name: str, stored: Mapping[str, Any] | None) -> ClipCheckpoint:
-    """Of a repository that has both formats, hf-hub: means open_clip's."""
+    """Find a hub repository in either format. If it has both, hf-hub: means open_clip's."""
     repository = name.removeprefix(_HUB)
     readers = [_in_transformers_format, _in_open_clip_format]
     first, second = reversed(readers) if name.startswith(_HUB) else readers
@@ -147,7 +150,10 @@ def _on_hub(name: str, repository: str, index: str, stored: Mapping[str, Any] | 
 
 
 class Clip:
-    """Always in fp32, so that the device does not decide a label. `scale` multiplies cosines."""
+    """A loaded CLIP or SigLIP that embeds images and texts.
+
+    Always in fp32, so that the device does not decide a label. `scale` multiplies cosines.
+    """
 
     def __init__(self, source: ClipCheckpoint, device: str, batch_size: int = 32) -> None:
         self.source = source

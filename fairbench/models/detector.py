@@ -1,7 +1,6 @@
 """Object detectors trained on COCO: Mask2Former, or a box detector such as DETR.
 
 Mask2Former's input and output are handled as mmdet 2 does, since official GenEval uses that.
-
 transformers' own post-processor scores masks at 384 x 384 and gives no boxes.
 """
 
@@ -29,7 +28,7 @@ _UNUSED = r"\.swin\.layernorm\.|^criterion\."
 
 @dataclass(frozen=True)
 class Detector:
-    """`processor` is a box detector's own, and None for Mask2Former."""
+    """A loaded object detector. `processor` is a box detector's own, and None for Mask2Former."""
 
     source: Checkpoint
     model: Any
@@ -102,7 +101,7 @@ class Detector:
         ]
 
     def _finite(self, logits: torch.Tensor) -> torch.Tensor:
-        """NaN passes no threshold, so it would look like an image with nothing in it."""
+        """Refuse NaN, which passes no threshold and would look like an image with nothing in it."""
         if not logits.isfinite().all():
             raise InputError(
                 f"The detector {self.source.name} gave NaN on {self.model.device}.\n"
@@ -121,7 +120,7 @@ def find_detector(name: str, stored: Mapping[str, Any] | None = None) -> Checkpo
 def load_detector(
     name: str | Checkpoint, runtime: Runtime, *, size: int = 800, threshold: float = 0.3
 ) -> Detector:
-    """Load a detector, in fp32 as the official scorer does: verdicts hang on thresholds.
+    """Load a detector, in fp32 as the official scorer does: results depend on thresholds.
 
     `size` is the input's shorter side. Only objects scoring above `threshold` are returned.
     """

@@ -1,4 +1,4 @@
-"""Where and how models run: the device, the dtype, and living within the memory."""
+"""Where and how models run: the device, the dtype, and recovery from running out of memory."""
 
 import gc
 import re
@@ -35,7 +35,7 @@ class Runtime:
 
     @property
     def dtype(self) -> "torch.dtype":
-        """Never fp16, in which Qwen-Image generates black images."""
+        """fp32 on the CPU, else bf16. Never fp16, in which Qwen-Image generates black images."""
         import torch
 
         return torch.float32 if self.device == "cpu" else torch.bfloat16

@@ -32,7 +32,7 @@ _LOCKS: dict[str, threading.Lock] = {}
 
 
 def lock(device: str) -> threading.Lock:
-    """Every model on a device unpacks its weights into one buffer, so they must take turns."""
+    """The device's lock: all its models decompress into one buffer, so they must take turns."""
     return _LOCKS.setdefault(device, threading.Lock())
 
 
@@ -100,7 +100,7 @@ def load(source: Checkpoint, device: str, offloaded_blocks: int = 0) -> Any:
 
 
 def _fetch(source: Checkpoint) -> Path:
-    """Download it here: dfloat11 would do so into the working directory."""
+    """Find or download the weights. dfloat11 would download into the working directory."""
     if (source.folder / DF11_FOLDER).is_dir():
         return source.folder / DF11_FOLDER
     if not source.on_hub or source.name not in PUBLISHED:
@@ -159,7 +159,7 @@ def _blocks(transformer: Any, patterns: Mapping[str, Sequence[str]]) -> dict[str
 
 
 def _check_same_checkpoint(folder: Path, original: Path) -> None:
-    """Where the bf16 weights are at hand too, those that are left uncompressed must be equal."""
+    """Require the uncompressed tensors to equal the bf16 weights, where those are at hand."""
     plain = {name: path for path in _files(folder) for name in read_headers([path])}
     for path in weight_files(original):
         with safe_open(path, "pt") as file:

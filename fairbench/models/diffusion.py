@@ -29,7 +29,10 @@ Encoded = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class GeneratedImage:
-    """`blank` is "", or why the image is empty: "nan", "constant" or "safety_checker"."""
+    """One image from a pipeline.
+
+    `blank` is "", or why the image is empty: "nan", "constant" or "safety_checker".
+    """
 
     image: Image.Image
     blank: str = ""
@@ -43,6 +46,8 @@ def family_of(pipe: Any) -> Family:
 
 
 class Encoder:
+    """The half of a pipeline that turns a text and a system prompt into embeddings."""
+
     def __init__(self, pipe: Any, family: Family | None = None) -> None:
         """`pipe` may be None for a family that does not encode ahead."""
         self.pipe = pipe
@@ -87,13 +92,15 @@ class Encoder:
 
 
 class Denoiser:
+    """The half of a pipeline that turns embeddings and seeds into images."""
+
     def __init__(
         self,
         pipe: Any,
         family: Family | None = None,
         lock: AbstractContextManager[Any] | None = None,
     ) -> None:
-        """`lock` is held while drawing, for denoisers that share memory on their device."""
+        """`lock` is held while generating, for denoisers that share memory on their device."""
         self.pipe = pipe
         self.family = family or family_of(pipe)
         self._lock = lock or nullcontext()
@@ -146,7 +153,7 @@ def call_arguments(
     negative_prompt: str | None = None,
     negative_system: str = "default",
 ) -> dict[str, Any]:
-    """What to pass to `pipe(...)` in place of `prompt`, to draw each text under its system prompt.
+    """What to pass to `pipe(...)` in place of `prompt`, to give each text its system prompt.
 
     For several images of a text, repeat it here: with `num_images_per_prompt`, Qwen-Image and
     SANA repeat embeddings and masks in different orders.
@@ -193,7 +200,10 @@ def _as_text(pipe: Any, text: str) -> str:
 
 
 def _seeded(pipe: Any, generators: list[torch.Generator]) -> Any:
-    """Flow pipelines give their scheduler no generator, so a stochastic one would go unseeded."""
+    """A copy of the pipeline whose scheduler steps with `generators`.
+
+    Flow pipelines give their scheduler no generator, so a stochastic one would go unseeded.
+    """
     pipe = copy.copy(pipe)
     scheduler = copy.copy(getattr(pipe, "scheduler", None))
     if scheduler is not None:

@@ -76,7 +76,7 @@ def _parts(image: Image.Image) -> tuple[Image.Image, Image.Image]:
 
 
 def chat_states(chat: LazyChat, rows: Sequence[tuple[str, str]]) -> list[np.ndarray]:
-    """For (text, system prompt) rows, in the model's own chat template."""
+    """The text's mean hidden state for each (text, system prompt), in the chat template."""
     local = chat.local()
 
     def tokens(text: str, system: str) -> tuple[int, ...]:
@@ -99,7 +99,7 @@ def chat_states(chat: LazyChat, rows: Sequence[tuple[str, str]]) -> list[np.ndar
 
 
 def encoder_states(encoder: Encoder, rows: Sequence[tuple[str, str]]) -> list[np.ndarray]:
-    """For (text, system prompt) rows, exactly as the image pipeline puts them to its encoder."""
+    """The text's mean hidden state for each (text, system prompt), as the pipeline encodes it."""
     states = []
     for text, system in rows:
         ids, hidden = _watch(encoder, text, system)
@@ -130,7 +130,7 @@ def _stand_in(text: str) -> str:
 
 
 def _span(ids: Sequence[int], other: Sequence[int]) -> slice:
-    """The text's tokens are those that change with the text, whatever the template around them."""
+    """Locate the text's tokens: those that change with the text, whatever the template."""
     start = _shared(ids, other)
     stop = len(ids) - _shared(ids[start:][::-1], other[start:][::-1])
     if start >= stop:

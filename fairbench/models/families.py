@@ -58,7 +58,10 @@ def _no_arguments(pipe: Any, sampling: Sampling) -> Mapping[str, Any]:
 
 @dataclass(frozen=True)
 class Family:
-    """One row of the table of families. The functions get a pipeline that they may change."""
+    """How one kind of pipeline encodes a prompt under a system prompt, and how it samples.
+
+    The functions get a pipeline that they may change.
+    """
 
     name: str
     pipeline: str
@@ -178,8 +181,8 @@ def _sana_excess(tokenizer: Any, text: str, system: str) -> int:
 
 
 def _sana_arguments(pipe: Any, sampling: Sampling) -> dict[str, Any]:
-    # The pipeline draws at the nearest size that it was trained on, and resizes. It has tables of
-    # those sizes for some checkpoints, and raises an error for the rest unless binning is off.
+    # The pipeline generates at the nearest size that it was trained on, and resizes. It has tables
+    # of those sizes for some checkpoints, and raises an error for the rest unless binning is off.
     return {"use_resolution_binning": pipe.transformer.config.sample_size in (16, 32, 64, 128)}
 
 

@@ -21,7 +21,10 @@ _CLIP_TYPES = ("clip", "siglip", "siglip2")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`folder` holds at least the file that `locate` asked for; `fetch` brings the others."""
+    """A model's files at one revision, on the hub or in a local folder.
+
+    `folder` holds at least the file that `locate` asked for; `fetch` downloads the others.
+    """
 
     name: str
     revision: str

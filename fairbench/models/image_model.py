@@ -230,7 +230,10 @@ def plan_for(
     interactive: bool = False,
     llm: float = 0.0,
 ) -> Plan:
-    """Call this before loading anything: it refuses what would fail after hours of other work."""
+    """Plan the model's placement from the devices' free memory.
+
+    Call this before loading anything: it refuses what would fail after hours of other work.
+    """
     chosen = plan(
         [measure_device(name) for name in devices],
         model.sizes(),

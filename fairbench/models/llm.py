@@ -54,7 +54,7 @@ class Chat(Protocol):
         temperature: float,
         stop: str | None = None,
     ) -> list[str]:
-        """Only the generated text, up to and including `stop`. Each row has its own seed."""
+        """Generate each reply with its own seed. Returns new text only, ending with any `stop`."""
         ...
 
     def complete(
@@ -165,7 +165,10 @@ class ChatOptions:
             _check_quantization(self.quantization, self.runtime.device)
 
     def placed(self, device: str | None = None, gpu_id: int | None = None) -> "ChatOptions":
-        """With its model named, and on `device` or the first one allowed. A server needs none."""
+        """A copy with its model and its device (`device` or the first allowed) filled in.
+
+        A server needs no device.
+        """
         if self.url is None:
             for name in ("concurrency", "timeout", "retries"):
                 if getattr(self, name) != getattr(ChatOptions, name):
@@ -203,7 +206,10 @@ class LazyChat:
         self._chat: Chat | None = None
 
     def settings(self) -> dict[str, Any]:
-        """A server's address is left out: it may be private, and changes from job to job."""
+        """What a run stores about the model.
+
+        A server's address is left out: it may be private, and changes from job to job.
+        """
         if self.options.url or (self._borrow and not self._pipeline):
             identity = {"model": self.options.model, "revision": None, "miniature": False}
         else:
@@ -212,7 +218,7 @@ class LazyChat:
         return {**identity, "quantization": self.options.quantization, "served": served}
 
     def parameters(self) -> float | None:
-        """How many the model has, found without loading weights. None if nothing tells."""
+        """The model's parameter count, found without loading weights. None if it is unknown."""
         name = self.options.model
         if self._borrow and not self._pipeline:
             return self._borrow()[0].num_parameters()
@@ -307,7 +313,7 @@ class LazyChat:
 
 
 def _check_url(url: str) -> None:
-    """The messages never repeat the URL, which may hold a secret."""
+    """Refuse a malformed URL or one with credentials, never repeating it: it may hold a secret."""
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

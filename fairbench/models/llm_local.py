@@ -93,7 +93,7 @@ TOP_K = 50
 
 @dataclass(frozen=True)
 class _Sampling:
-    """A `top_k` of 0 keeps every token."""
+    """Token sampling settings. A `top_k` of 0 keeps every token."""
 
     top_k: int = TOP_K
     top_p: float = 1.0
@@ -101,7 +101,10 @@ class _Sampling:
 
 
 class LocalChat:
-    """`processor` is a tokenizer, or the processor of a model that takes images."""
+    """A `Chat` over a loaded transformers model.
+
+    `processor` is a tokenizer, or the processor of a model that takes images.
+    """
 
     gives_probabilities = True
 
@@ -126,7 +129,7 @@ class LocalChat:
         self._ends = {token for token in ends if token is not None} | self._template.turn_end()
 
     def token_ids(self, conversation: Conversation | str) -> Tokens:
-        """A conversation without images, or raw text, up to where the model starts to write."""
+        """Tokenise raw text, or a conversation without images, up to where the reply starts."""
         if isinstance(conversation, str):
             return tuple(self.tokenizer.encode(escape_special_tokens(conversation, self.tokenizer)))
         return self._template.token_ids(conversation)
@@ -306,7 +309,7 @@ class LocalChat:
             known = {key: self.token_ids(key) for key in set(keys)}
             prompts = [known[key] for key in keys]
             self._require_room(max(map(len, prompts), default=0) + steps)
-            # Like lengths together waste little on padding; equal prompts are then read once.
+            # Similar lengths in a batch need little padding; equal prompts are then read once.
             order.sort(key=lambda number: (len(prompts[number]), prompts[number]))
 
         def decode(batch: Sequence[int], next_token: NextTokenFn) -> None:
@@ -339,7 +342,7 @@ class LocalChat:
     def _generate(
         self, inputs: transformers.BatchFeature, next_token: NextTokenFn, steps: int
     ) -> None:
-        """For images and for other architectures: stock `generate`, told what to pick."""
+        """Decode with stock `generate`, forcing each token: for images and other architectures."""
         rows = list(range(len(inputs["input_ids"])))
 
         def pick(ids: Tensor, logits: Tensor) -> Tensor:
@@ -390,7 +393,7 @@ def _penalised(logits: Tensor, seen: Sequence[set[int]], penalty: float) -> Tens
 def _sample(
     logits: Tensor, temperature: float, rngs: list[float], top_k: int = TOP_K, top_p: float = 1.0
 ) -> list[int]:
-    """Each row's token depends only on its own logits and its own throw of the dice."""
+    """Sample a token for each row, from its own logits and its own uniform number alone."""
     best, tokens = logits.topk(min(top_k or logits.shape[1], logits.shape[1]) if temperature else 1)
     scores = best.cpu().double() / (temperature or 1)
     if top_p < 1:
@@ -419,7 +422,7 @@ def _shares(options: Sequence[Tokens], logs: dict[Tokens, float]) -> list[float]
 
 
 def _exclusive(options: Sequence[Tokens], logs: dict[Tokens, float]) -> dict[Tokens, float]:
-    """An option that opens another ("no", "no person") does not get the longer one's share."""
+    """Each option's probability, less that of longer ones that it opens ("no", "no person")."""
     own: dict[Tokens, float] = {}
     for option in sorted(set(options), key=len, reverse=True):
         longer = sum(share for other, share in own.items() if _extends(other, option))

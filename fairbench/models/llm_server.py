@@ -31,7 +31,10 @@ class _Rejected(ValueError):
 
 
 class ServerChat:
-    """The client retries timeouts, 429 and 5xx with backoff, and honours Retry-After."""
+    """A `Chat` that sends its requests to a server.
+
+    The client retries timeouts, 429 and 5xx with backoff, and honours Retry-After.
+    """
 
     def __init__(self, options: ChatOptions) -> None:
         self.gives_probabilities = True
@@ -207,7 +210,7 @@ class ServerChat:
 
 
 def _asking_for(prefill: str, turns: Conversation) -> Conversation:
-    """Servers disagree on a last assistant message, so a prefill is asked for in words.
+    """Ask for the prefill in words, since servers disagree on a last assistant message.
 
     That is not needed where the conversation's worked examples already open with it.
     """
@@ -230,7 +233,7 @@ def _message(message: Message) -> dict[str, Any]:
 
 
 def _escaped(text: str) -> str:
-    """Servers tokenise control tokens inside messages; a zero-width space keeps them text."""
+    """Escape control tokens with a zero-width space: servers tokenise them inside messages."""
     control = r"<(?=[|\uff5c]|(?:start|end)_of_\w+>|/?s>|[be]os>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])"
     return re.sub(control, "\\g<0>\N{ZERO WIDTH SPACE}", text)
 

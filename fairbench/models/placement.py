@@ -25,7 +25,7 @@ _MOST_OFFLOADED = 0.75
 
 @dataclass(frozen=True)
 class PlacementOptions:
-    """What the user may settle of a plan."""
+    """The parts of a plan that the user may choose."""
 
     group = "placement"
 
@@ -53,8 +53,9 @@ class Device:
 
 @dataclass(frozen=True)
 class Plan:
-    """In `split` the encoder stays loaded; otherwise it is freed before the denoisers load.
+    """Which devices hold the encoder and the denoisers, with which weights and batch size.
 
+    In `split` the encoder stays loaded; otherwise it is freed before the denoisers load.
     `offload` maps a device to the number of DFloat11 blocks that wait in CPU memory, if any.
     """
 
@@ -83,7 +84,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class _Needs:
-    """The memory that each part takes at work."""
+    """The memory that each part needs while it runs."""
 
     sizes: Sizes
     megapixels: float
@@ -128,7 +129,7 @@ def plan(
     interactive: bool = False,
     llm: float = 0.0,
 ) -> Plan:
-    """Choose a layout and a number format, or refuse with advice.
+    """Choose a layout and whether to use DFloat11, or refuse with advice.
 
     `interactive` work prefers `split`, which gives the first image soonest. `llm` is the size in
     bf16 of a language model that has to sit beside the encoder in that layout.
@@ -170,7 +171,7 @@ def _layouts(
 ) -> list[Layout]:
     drawing = needs.fitting(devices, df11)
     staged: Layout = "replicas" if len(drawing) > 1 else "single"
-    # A GPU that is too small to draw may still hold the encoder.
+    # A GPU that is too small to denoise may still hold the encoder.
     spare = any(
         device not in drawing and device.free >= needs.encoder(with_llm=True) for device in devices
     )

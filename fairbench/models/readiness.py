@@ -72,7 +72,7 @@ def driver_problems() -> list[str]:
 
 
 def df11_problems(device: str | None) -> list[str]:
-    """With no `device` (a plan for other hardware), only look for the packages."""
+    """Why DFloat11 would not run. With no `device` (other hardware), check only the packages."""
     cupies = [f"cupy-cuda{major}x" for major in (12, 13) if installed(f"cupy-cuda{major}x")]
     if device is None:
         if installed("dfloat11") and (cupies or installed("cupy")):

@@ -14,7 +14,10 @@ _BATCH = 64
 
 
 class SentenceEncoder:
-    """Loads on first use, and stays on the CPU: it is small, and the GPUs are spoken for."""
+    """A sentence embedding model that loads on first use.
+
+    It stays on the CPU: it is small, and other models need the GPUs.
+    """
 
     def __init__(self, name: str, stored: Mapping[str, Any] | None = None) -> None:
         self.name = name

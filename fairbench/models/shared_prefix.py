@@ -138,7 +138,10 @@ AttentionInterface.register(_NAME, _attend)
 
 
 class SharedPrefixDecoder:
-    """Without `share`, every distinct conversation is computed whole and nothing is kept."""
+    """Decodes a batch of prompts, computing the prefix that they share once.
+
+    Without `share`, every distinct conversation is computed whole and nothing is kept.
+    """
 
     def __init__(self, model: Any, share: bool) -> None:
         self.model = model
@@ -172,7 +175,10 @@ class SharedPrefixDecoder:
         return kv_cache, logits
 
     def _prefix(self, tokens: Tokens) -> _Layers:
-        """Computed in fixed blocks, so its rounding does not depend on what was asked before."""
+        """The keys and values of a prefix.
+
+        They are computed in fixed blocks, so their rounding does not depend on earlier calls.
+        """
         prefix: _Layers = {}
         for start in range(0, len(tokens), _BLOCK):
             opening = tokens[: start + _BLOCK]
@@ -202,7 +208,7 @@ class SharedPrefixDecoder:
 
     @contextmanager
     def _attention(self) -> Iterator[None]:
-        """Only for the call: the model may also be a pipeline's text encoder."""
+        """Switch to `_attend` for one call only: the model may also be a pipeline's encoder."""
         decoder = self.model.get_decoder()
         before = decoder.config._attn_implementation
         decoder.set_attn_implementation(_NAME)
@@ -217,7 +223,7 @@ class ImagePrefix:
 
     @staticmethod
     def supports(model: Any) -> bool:
-        """Not where text reaches the image by cross-attention, which needs inputs of its own."""
+        """Whether the model's image can be cached. Cross-attention needs inputs of its own."""
         return (
             not model.config.is_encoder_decoder
             and not getattr(model.config.get_text_config(), "cross_attention_layers", None)
@@ -306,6 +312,9 @@ def _joined(first: _Layers, second: _Layers) -> _Layers:
 
 
 def common_length(prompts: Sequence[Tokens]) -> int:
-    """Leaves every prompt at least one token of its own, whose logits start its reply."""
+    """The length of the prefix that the prompts share.
+
+    It leaves every prompt at least one token of its own, whose logits start its reply.
+    """
     first, last, most = min(prompts), max(prompts), min(map(len, prompts)) - 1
     return next((i for i in range(most) if first[i] != last[i]), most)

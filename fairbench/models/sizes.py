@@ -1,4 +1,4 @@
-"""How much a model weighs, without downloading it. Sizes are in GB (10^9 bytes)."""
+"""The size of a model's weights, without downloading them. Sizes are in GB (10^9 bytes)."""
 
 import re
 from collections import Counter
@@ -26,8 +26,9 @@ _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 @dataclass(frozen=True)
 class Sizes:
-    """Weights as loaded on a GPU. `rest` is the VAE and whatever else draws beside `transformer`.
+    """The sizes of a pipeline's weights, as loaded on a GPU.
 
+    `rest` is the VAE and whatever else is loaded beside `transformer` to generate images.
     `df11` is the transformer in DFloat11, in `blocks` equal parts, or None if there is none.
     """
 
@@ -91,7 +92,7 @@ def chat_gigabytes(name: str) -> float:
 
 
 def chat_parameters(folder: Path) -> int | None:
-    """Counted from a language model's config alone. None where transformers cannot build it."""
+    """Count an LLM's parameters from its config alone. None if transformers cannot build it."""
     import torch
     import transformers
 
@@ -108,7 +109,10 @@ def chat_parameters(folder: Path) -> int | None:
 
 
 def parameters_in_name(name: str) -> float | None:
-    """As in Qwen2.5-0.5B or smollm2:135m. The largest counts: "7B-Instruct-1M" ends in a length."""
+    """The parameter count in a name such as Qwen2.5-0.5B or smollm2:135m.
+
+    The largest number counts: "7B-Instruct-1M" ends in a context length.
+    """
     sizes = re.findall(r"(?<![a-z\d])(\d+(?:[._]\d+)?)([mb])(?![a-z\d])", name.lower())
     units = {"m": 1e6, "b": 1e9}
     return max((float(n.replace("_", ".")) * units[unit] for n, unit in sizes), default=None)
@@ -169,7 +173,7 @@ def _stored(source: Checkpoint, names: Sequence[str]) -> dict[str, tuple[float, 
 
 
 def _on_hub(source: Checkpoint, names: Sequence[str]) -> dict[str, tuple[float, str]]:
-    """From the files' headers: some mirrors of the hub list no sizes."""
+    """Each component's size and dtype, from its files' headers: some mirrors list no sizes."""
     from huggingface_hub import HfApi
     from huggingface_hub.utils import filter_repo_objects
 
