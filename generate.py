@@ -1,5 +1,10 @@
 #!/usr/bin/env python3
-"""The same as `fairbench generate`. See --help."""
+"""Step 2: generate default and FairPro images, from the same noise, for a system prompt file.
+
+    python generate.py --input_json fairpro_sp.json --output_dir output
+
+The same as `fairbench generate`. Its logic is `Generate` in fairbench/cli/scripts.py.
+"""
 
 from fairbench.cli import main
 

@@ -1,4 +1,9 @@
-"""Generate GenEval's images: the same as `fairbench geneval --generate-only`. See --help."""
+"""Generate GenEval's images, without scoring them.
+
+    python geneval/generate_geneval.py --model qwenimage --fairpro
+
+The same as `fairbench geneval --generate-only`. Its logic is `GenEval` in fairbench/cli/geneval.py.
+"""
 
 import sys
 from pathlib import Path

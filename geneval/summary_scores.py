@@ -1,4 +1,9 @@
-"""Print the summary of a GenEval results.jsonl."""
+"""Print the summary of a GenEval results.jsonl, fairbench's or the official scorer's.
+
+    python geneval/summary_scores.py outputs/geneval/qwenimage_fairpro/results.jsonl
+
+Its logic is `Summary` in fairbench/cli/geneval.py.
+"""
 
 import sys
 from pathlib import Path
