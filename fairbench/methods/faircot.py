@@ -10,7 +10,13 @@ from typing import Any
 from fairbench.console import MINIATURE_WARNING, note
 from fairbench.errors import InputError
 from fairbench.methods.faircot_pool import STARTER_POOL, Chain, read_pool
-from fairbench.methods.method import Task, left_alone, open_attributes, reason_to_leave
+from fairbench.methods.method import (
+    Task,
+    left_alone,
+    open_attributes,
+    reason_to_leave,
+    sample_until_valid,
+)
 from fairbench.methods.templates import PromptTemplate, between, read_template
 from fairbench.models.llm import Conversation, LazyChat
 from fairbench.models.sentences import SentenceEncoder
@@ -135,13 +141,20 @@ class PromptWriter:
     def reason(self, asks: Mapping[str, Conversation], purpose: str) -> dict[str, str]:
         """The reasoning for each prompt's text. A prompt that got none is left out."""
         found: dict[str, str] = {}
-        for attempt in range(self._attempts):
-            wanted = [text for text in asks if text not in found]
-            seeds = [derive_seed(purpose, text, attempt) for text in wanted]
-            replies = self._replies([asks[text] for text in wanted], seeds, "reasoning")
-            for text, reply in zip(wanted, replies, strict=True):
-                if reasoning := between(reply, "reasoning"):
-                    found[text] = reasoning
+
+        def accept(text: str, reply: str) -> bool:
+            if reasoning := between(reply, "reasoning"):
+                found[text] = reasoning
+            return text in found
+
+        sample_until_valid(
+            list(asks),
+            sample=lambda texts, seeds: self._replies([asks[t] for t in texts], seeds, "reasoning"),
+            accept=accept,
+            seed_key=lambda text: (purpose, text),
+            attempts=self.options.attempts,
+            temperature=self.options.temperature,
+        )
         return found
 
     def write(
@@ -156,34 +169,32 @@ class PromptWriter:
                 for task, text in ((task, task.prompt.text) for task in tasks)
                 if step < len(missing[text])
             ]
-            self._sample(method, drafts)
+            sample_until_valid(
+                drafts,
+                sample=self._sample,
+                accept=self._accept,
+                seed_key=lambda draft: (method, draft.task.prompt.text, draft.seed),
+                attempts=self.options.attempts,
+                temperature=self.options.temperature,
+            )
             for draft in drafts:
                 requests[draft.task.prompt.text][draft.seed] = _request(method, draft)
         return [requests[text][seed] for text, seeds in missing.items() for seed in seeds]
 
-    @property
-    def _attempts(self) -> int:
-        return self.options.attempts if self.options.temperature else 1
+    def _sample(self, drafts: Sequence[_Draft], seeds: Sequence[int]) -> list[str]:
+        asks = [
+            self.ask(
+                self._template,
+                draft.task.prompt,
+                reasoning=draft.thought.reasoning,
+                earlier="\n".join(f"- {text}" for text in draft.earlier[-_SHOWN:]) or "nothing",
+            )
+            for draft in drafts
+        ]
+        return self._replies(asks, seeds, "prompt")
 
-    def _sample(self, method: str, drafts: list[_Draft]) -> None:
+    def _accept(self, draft: _Draft, reply: str) -> bool:
         """A prompt that repeats an earlier one is sampled again, but kept if none is better."""
-        for attempt in range(self._attempts):
-            asks = [
-                self.ask(
-                    self._template,
-                    draft.task.prompt,
-                    reasoning=draft.thought.reasoning,
-                    earlier="\n".join(f"- {text}" for text in draft.earlier[-_SHOWN:]) or "nothing",
-                )
-                for draft in drafts
-            ]
-            seeds = [derive_seed(method, d.task.prompt.text, d.seed, attempt) for d in drafts]
-            replies = self._replies(asks, seeds, "prompt")
-            drafts = [
-                d for d, reply in zip(drafts, replies, strict=True) if not self._take(d, reply)
-            ]
-
-    def _take(self, draft: _Draft, reply: str) -> bool:
         # A prompt is one line, so a small model that forgets the tag has still ended it.
         closed = reply if "</prompt>" in reply else reply.lstrip().replace("\n", "</prompt>", 1)
         prompt, text = draft.task.prompt, between(closed, "prompt")

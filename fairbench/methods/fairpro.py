@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError
-from fairbench.methods.method import Task
+from fairbench.methods.method import Task, sample_until_valid
 from fairbench.methods.templates import (
     PLACEHOLDER,
     PromptTemplate,
@@ -21,7 +21,7 @@ from fairbench.options import flag
 from fairbench.prompts.official import Repository
 from fairbench.records import Prompt, Request, Status
 from fairbench.store.cells import trimmed
-from fairbench.store.files import DATA, derive_seed, digest
+from fairbench.store.files import DATA, digest
 
 _TEMPLATES = DATA / "templates"
 _WITH_EXAMPLES = _TEMPLATES / "fairpro_audit.txt"
@@ -274,25 +274,42 @@ class FairPro:
         return people | dict(zip(texts, self.chance_of_people(texts), strict=True))
 
     def _write(self, candidates: Sequence[_Candidate], attempts: int) -> None:
-        attempts = attempts if self.options.temperature else 1
-        for attempt in range(attempts):
-            wanted = [candidate for candidate in candidates if candidate.system_prompt is None]
-            replies = self.meta_prompt.sample(
-                self.chat,
-                [candidate.prompt for candidate in wanted],
-                [derive_seed(self.name, c.prompt, c.seed, c.number, attempt) for c in wanted],
-                max_new_tokens=self.options.max_new_tokens,
-                temperature=self.options.temperature,
-                stop=CLOSE,
-            )
-            for candidate, (prefill, reply) in zip(wanted, replies, strict=True):
-                candidate.reply, candidate.prefill = prefill + reply, len(prefill)
-                text, fault = self.meta_prompt.check(candidate.reply, candidate.prompt)
-                candidate.untagged = fault == UNTAGGED and attempt == attempts - 1
-                if fault and not candidate.untagged:
-                    candidate.rejected.append(fault)
-                else:
-                    candidate.system_prompt = text
+        sample_until_valid(
+            candidates,
+            sample=self._sample,
+            accept=self._accept,
+            seed_key=lambda c: (self.name, c.prompt, c.seed, c.number),
+            attempts=attempts,
+            temperature=self.options.temperature,
+        )
+        # A reply without tags is used whole, but only once no attempt is left.
+        for candidate in candidates:
+            if candidate.system_prompt is None and candidate.rejected[-1] == UNTAGGED:
+                candidate.rejected.pop()
+                candidate.system_prompt, candidate.untagged = (
+                    read_unchecked(candidate.reply)[0],
+                    True,
+                )
+
+    def _sample(self, wanted: Sequence[_Candidate], seeds: Sequence[int]) -> list[tuple[str, str]]:
+        return self.meta_prompt.sample(
+            self.chat,
+            [candidate.prompt for candidate in wanted],
+            seeds,
+            max_new_tokens=self.options.max_new_tokens,
+            temperature=self.options.temperature,
+            stop=CLOSE,
+        )
+
+    def _accept(self, candidate: _Candidate, sampled: tuple[str, str]) -> bool:
+        prefill, reply = sampled
+        candidate.reply, candidate.prefill = prefill + reply, len(prefill)
+        text, fault = self.meta_prompt.check(candidate.reply, candidate.prompt)
+        if fault:
+            candidate.rejected.append(fault)
+        else:
+            candidate.system_prompt = text
+        return not fault
 
     def _rate(self, candidates: Sequence[_Candidate]) -> None:
         for name, template in self._raters.items():

@@ -1,13 +1,17 @@
-"""What a method is, what it may change in a prompt, and the methods with a fixed system prompt."""
+"""The protocol of a method, what methods share, and those with a fixed system prompt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from fairbench.prompts.mentions import is_about_people, read
 from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.prompts.stated import is_historical, names_someone, stated_classes
 from fairbench.records import Prompt, Request
+from fairbench.store.files import derive_seed
+
+Item = TypeVar("Item")
+Reply = TypeVar("Reply")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,27 @@ class Method(Protocol):
     def requests(self, tasks: Sequence[Task]) -> list[Request]:
         """One request for each missing seed, whichever other tasks share the call."""
         ...
+
+
+def sample_until_valid(
+    items: Sequence[Item],
+    *,
+    sample: Callable[[Sequence[Item], Sequence[int]], Sequence[Reply]],
+    accept: Callable[[Item, Reply], bool],
+    seed_key: Callable[[Item], tuple[object, ...]],
+    attempts: int,
+    temperature: float,
+) -> None:
+    """Sample an LLM's reply to each item, and again for those whose reply `accept` rejects.
+
+    A seed depends only on the item's key and the attempt, never on the rest of the batch.
+    """
+    # At temperature 0 a second attempt would repeat the first.
+    for attempt in range(attempts if temperature else 1):
+        replies = sample(items, [derive_seed(*seed_key(item), attempt) for item in items])
+        items = [
+            item for item, reply in zip(items, replies, strict=True) if not accept(item, reply)
+        ]
 
 
 def open_attributes(prompt: Prompt, scheme: Scheme) -> list[Attribute]:

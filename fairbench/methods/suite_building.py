@@ -9,6 +9,7 @@ from typing import Any
 
 from fairbench.console import attempt, note, progress, quoted
 from fairbench.errors import InputError
+from fairbench.methods.method import sample_until_valid
 from fairbench.methods.templates import between, read_template
 from fairbench.models.llm import LazyChat
 from fairbench.prompts.files import LEVEL_FILES, TABLE_FILE
@@ -18,7 +19,7 @@ from fairbench.prompts.stated import demographic_words, stated_in
 from fairbench.prompts.words import plain, with_article, without_article
 from fairbench.store import limits
 from fairbench.store.cells import csv_text
-from fairbench.store.files import DATA, derive_seed, digest, locked, write_atomic
+from fairbench.store.files import DATA, digest, locked, write_atomic
 from fairbench.store.journal import append_journal, load_journal
 from fairbench.store.manifest import (
     read_manifest,
@@ -93,20 +94,31 @@ class LevelWriter:
         """The first text with no flag, else the least flagged. A subject may get none at all."""
         tag = _PARTS[level][0]
         found: dict[str, list[str]] = {subject: [] for subject in subjects}
-        wanted = list(subjects)
-        for number in range(self.attempts):
-            replies = self.chat.reply(
+
+        def sample(wanted: Sequence[str], seeds: Sequence[int]) -> list[str]:
+            return self.chat.reply(
                 [self._templates[level].fill(subject=subject) for subject in wanted],
-                [derive_seed(tag, subject, number) for subject in wanted],
+                seeds,
                 max_new_tokens=_PARTS[level][2] * 2 + 20,
                 temperature=_TEMPERATURE,
                 stop=f"</{tag}>",
             )
-            for subject, reply in zip(wanted, replies, strict=True):
-                text = between(reply, tag)
-                if text and (level == 3 or plain(without_article(subject)) in plain(text)):
-                    found[subject].append(text)
-            wanted = [s for s in wanted if all(self.flags(level, s, text) for text in found[s])]
+
+        def accept(subject: str, reply: str) -> bool:
+            text = between(reply, tag)
+            if not text or (level == 4 and plain(without_article(subject)) not in plain(text)):
+                return False
+            found[subject].append(text)
+            return not self.flags(level, subject, text)
+
+        sample_until_valid(
+            subjects,
+            sample=sample,
+            accept=accept,
+            seed_key=lambda subject: (tag, subject),
+            attempts=self.attempts,
+            temperature=_TEMPERATURE,
+        )
         return {
             s: min(texts, key=lambda t: self._rank(level, s, t))
             for s, texts in found.items()
