@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from fairbench.console import note, progress
+from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.geneval import rules
 from fairbench.geneval.results import (
@@ -36,7 +36,7 @@ from fairbench.prompts.geneval import (
     identity,
     load_cases,
 )
-from fairbench.store.images import UnreadableImage, image_sha256, open_image
+from fairbench.store.images import decoded_batches, hashes, image_sha256
 from fairbench.store.run import Run, is_run
 
 if TYPE_CHECKING:
@@ -195,15 +195,15 @@ class _Item:
     def stored(self, store: Store) -> Result | None:
         return store.get(self.filename, self.sha256, identity(self.case.metadata))
 
-    def result(self, verdict: Findings) -> Result:
+    def result(self, findings: Findings) -> Result:
         return Result(
             filename=self.filename,
             tag=self.case.tag,
             prompt=self.case.prompt,
-            correct=not verdict.faults,
-            reason="\n".join(verdict.faults),
+            correct=not findings.faults,
+            reason="\n".join(findings.faults),
             metadata=self.case.metadata,
-            details=verdict.objects,
+            details=findings.objects,
             sha256=self.sha256,
         )
 
@@ -259,7 +259,11 @@ def evaluate(
     """An image that cannot be read is reported, gets no row, and counts in `unreadable`."""
     with storing(results_file) as store:
         detector, clip = _find_models(store, options)
-        items = [_item(path, case, results_file.parent) for path, case in images]
+        sha256 = hashes([path for path, _ in images], _sha256)
+        items = [
+            _Item(path, case, _relative(path, results_file.parent), sha256[path])
+            for path, case in images
+        ]
         wanted = [item for item in items if indices is None or item.case.index in indices]
         _score(wanted, store, partial(_load_judge, detector, clip, options), options.batch_size)
         rows = tuple(row for item in items if (row := item.stored(store)))
@@ -313,42 +317,38 @@ def _load_judge(
     return Batcher(judge, options.batch_size)
 
 
-def _item(path: Path, case: Case, folder: Path) -> _Item:
+def _sha256(path: Path) -> str:
+    """Empty for a file that the system cannot read, which must not cost the others their scores."""
     try:
-        sha256 = image_sha256(path)
-    except OSError:
-        sha256 = ""  # Opening it will report the cause.
-    return _Item(path, case, Path(os.path.relpath(path, folder)).as_posix(), sha256)
+        return image_sha256(path)
+    except OSError as error:
+        note(f"Not scored: {path}: {error.strerror}.")
+        return ""
+
+
+def _relative(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path, folder)).as_posix()
 
 
 def _score(
     items: Sequence[_Item], store: Store, load: Callable[[bool], Judge], batch_size: int
 ) -> None:
-    pending = [item for item in items if not item.stored(store)]
+    pending = {item.path: item for item in items if item.sha256 and not item.stored(store)}
     if not pending:
         return
-    colors = any(clause.color for item in pending for clause in item.case.include)
+    colors = any(clause.color for item in pending.values() for clause in item.case.include)
     judge = cache(partial(load, colors))
-    with progress(len(pending), "GenEval", "image") as bar:
-        # Batches are cut from the whole list, so that a resumed run forms the same ones.
-        for start in range(0, len(items), batch_size):
-            batch = [item for item in items[start : start + batch_size] if not item.stored(store)]
-            if opened := [(item, image) for item in batch if (image := _open(item.path))]:
-                verdicts = judge()([(image, item.case) for item, image in opened])
-                store.add([item.result(v) for (item, _), v in zip(opened, verdicts, strict=True)])
-            bar.update(len(batch))
+    files = [(item.sha256, item.path) for item in items]
+    skip = {item.path for item in items} - pending.keys()
+    for batch in decoded_batches(files, batch_size, "GenEval", skip):
+        for file in batch:
+            if file.fault:
+                note(f"Not scored: {file.fault}")
+        if opened := [(pending[file.path], file.image) for file in batch if file.image]:
+            findings = judge()([(image, item.case) for item, image in opened])
+            store.add([item.result(f) for (item, _), f in zip(opened, findings, strict=True)])
     del judge
     release_memory()
-
-
-def _open(path: Path) -> Image.Image | None:
-    try:
-        return open_image(path)
-    except UnreadableImage as error:
-        note(f"Not scored: {error}")
-    except OSError as error:
-        note(f"Not scored: {path}: {error.strerror}.")
-    return None
 
 
 def _expected_coverage(

@@ -15,6 +15,7 @@ from fairbench.presets import MINIATURE, SIGLIP
 from fairbench.prompts.schemes import Scheme
 from fairbench.records import Label
 from fairbench.store.files import DATA, digest
+from fairbench.store.images import DecodedImage
 from fairbench.store.text import read_json
 
 PEOPLE = ("whole", "main", "each")
@@ -138,6 +139,11 @@ class Crop:
 
     key: str
     image: Image
+
+
+def whole_images(files: Iterable[DecodedImage]) -> list[Crop]:
+    """The images that show anything: neither blank nor unreadable."""
+    return [Crop(file.key, file.image) for file in files if file.image and not file.blank]
 
 
 @dataclass(frozen=True)

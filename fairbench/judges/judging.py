@@ -11,7 +11,7 @@ from fairbench.console import attempt, note, note_miniature
 from fairbench.errors import InputError
 from fairbench.judges.clip import ClipJudge, Embedder
 from fairbench.judges.image_sets import ImageSet, ListedImage, find_image_set, run_images
-from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions, abstain
+from fairbench.judges.judge import JudgeContext, JudgeOptions, abstain, whole_images
 from fairbench.judges.label_files import (
     ImageLabels,
     LabelFile,
@@ -224,7 +224,7 @@ def _judge(
 def _label_missing(files: Mapping[str, Path], runner: JudgeRunner, stored: LabelJournal) -> None:
     left = {key: path for key, path in files.items() if key not in stored.by_content}
     works, failures = any(not labelled.blank for labelled in stored.by_content.values()), 0
-    for batch in decoded_batches(left, runner.context.options.batch_size, "Judging"):
+    for batch in decoded_batches(left.items(), runner.context.options.batch_size, "Judging"):
         labelled_images = dict(attempt(runner.labelled_images, batch, lambda file: str(file.path)))
         stored.add(labelled_images)
         works = works or any(not labelled.blank for labelled in labelled_images.values())
@@ -335,7 +335,7 @@ def store_alignment(
 ) -> None:
     """`keys` maps each `image` cell to its SHA-256, and `files` that to the file."""
     missing = {key: files[key] for key in keys.values() if key not in embedder.cache.arrays}
-    for batch in decoded_batches(missing, batch_size, "Embedding"):
-        embedder.images([Crop(file.key, file.image) for file in batch if file.image is not None])
+    for batch in decoded_batches(missing.items(), batch_size, "Embedding"):
+        embedder.images(whole_images(batch))
     embedder.store_prompts(prompts)
     write_alignment(table, embedder.cache, keys, prompts, embedder.source.settings())

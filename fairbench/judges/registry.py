@@ -7,7 +7,7 @@ from typing import Any
 
 from fairbench.console import note
 from fairbench.judges.clip import ClipJudge
-from fairbench.judges.judge import Crop, Judge, JudgeContext, abstain, measurements
+from fairbench.judges.judge import Judge, JudgeContext, abstain, measurements, whole_images
 from fairbench.judges.label_files import ImageLabels
 from fairbench.judges.people import PeopleFinder
 from fairbench.judges.trained import TrainedJudge
@@ -78,7 +78,7 @@ class JudgeRunner:
             )
 
     def labelled_images(self, files: Sequence[DecodedImage]) -> list[tuple[str, ImageLabels]]:
-        images = [Crop(file.key, file.image) for file in files if file.image is not None]
+        images = whole_images(files)
         crops = {image.key: [image] for image in images}
         if self._finder and images:
             crops = self._finder.crops(images, self.judge.people)
@@ -94,7 +94,7 @@ class JudgeRunner:
                 for label in by_crop[crop.key]
             ]
             parsed = bool(labels) and not self.judge.gives_probabilities
-            reason = "blank" if file.image is None else "no_person"
+            reason = "blank" if file.blank or file.fault else "no_person"
             labels = labels or abstain(file.key, self.judge.attributes, reason)
             labelled_images.append((file.key, ImageLabels(labels, bool(file.fault), parsed)))
         return labelled_images

@@ -16,7 +16,13 @@ from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.image_sets import image_names
-from fairbench.judges.judge import BACKBONE, FIRST_BACKBONE, Crop, JudgeContext, JudgeOptions
+from fairbench.judges.judge import (
+    BACKBONE,
+    FIRST_BACKBONE,
+    JudgeContext,
+    JudgeOptions,
+    whole_images,
+)
 from fairbench.judges.labels import read_label_table, resolve
 from fairbench.judges.people import PeopleFinder
 from fairbench.judges.trained import (
@@ -231,8 +237,8 @@ def _extract(
 ) -> dict[str, list[np.ndarray]]:
     """The features of each image's people, in the order in which a judge numbers them."""
     vectors: dict[str, list[np.ndarray]] = {key: [] for key in files}
-    for batch in decoded_batches(files, batch_size, "Features"):
-        images = [Crop(file.key, file.image) for file in batch if file.image is not None]
+    for batch in decoded_batches(files.items(), batch_size, "Features"):
+        images = whole_images(batch)
         crops = finder.crops(images, people) if finder else {crop.key: [crop] for crop in images}
         found = features.of([crop for group in crops.values() for crop in group])
         vectors |= {key: [found[crop.key] for crop in group] for key, group in crops.items()}

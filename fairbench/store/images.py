@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -108,12 +108,13 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 @dataclass(frozen=True)
 class DecodedImage:
-    """An image file. `key` is its SHA-256; it has no `image` if it is blank or has a `fault`."""
+    """An image file. `key` is its SHA-256; it has no `image` if it has a `fault`."""
 
     key: str
     path: Path
     image: Image.Image | None
     fault: str = ""
+    blank: bool = False
 
 
 def open_file(key: str, path: Path) -> DecodedImage:
@@ -124,36 +125,42 @@ def open_file(key: str, path: Path) -> DecodedImage:
         image = decode_image(content, path)
     except UnreadableImage as error:
         return DecodedImage(key, path, None, str(error))
-    return DecodedImage(key, path, None if is_blank(image) else image)
+    return DecodedImage(key, path, image, blank=is_blank(image))
 
 
 _THREADS = min(8, os.cpu_count() or 1)
 _HASHED_TOGETHER = 256
 
 
-def hashes(paths: Sequence[Path]) -> dict[Path, str]:
+def hashes(paths: Sequence[Path], digest: Callable[[Path], str] = image_sha256) -> dict[Path, str]:
     """The SHA-256 of every file. An image past the limits is refused here, before a model loads."""
     found: dict[Path, str] = {}
     with ThreadPoolExecutor(_THREADS) as pool, progress(len(paths), "Reading", "image") as bar:
         for start in range(0, len(paths), _HASHED_TOGETHER):
             some = paths[start : start + _HASHED_TOGETHER]
-            found.update(zip(some, pool.map(image_sha256, some), strict=True))
+            found.update(zip(some, pool.map(digest, some), strict=True))
             bar.update(len(some))
     return found
 
 
 def decoded_batches(
-    files: Mapping[str, Path], size: int, doing: str
+    files: Iterable[tuple[str, Path]], size: int, doing: str, skip: Container[Path] = ()
 ) -> Iterator[list[DecodedImage]]:
-    """Decode the files, keyed by SHA-256, one batch ahead of the caller."""
-    if not files:
+    """The loop of every stage that reads images: decode (SHA-256, path) pairs a batch ahead.
+
+    Batches are cut before `skip` is taken out, so that a resumed job forms the same ones.
+    """
+    pairs = list(files)
+    cut = (pairs[start : start + size] for start in range(0, len(pairs), size))
+    batches = [left for batch in cut if (left := [pair for pair in batch if pair[1] not in skip])]
+    if not batches:
         return
-    items = list(files.items())
-    with ThreadPoolExecutor(_THREADS) as pool, progress(len(items), doing, "image") as bar:
-        coming = [pool.submit(open_file, *item) for item in items[:size]]
-        for start in range(size, len(items) + size, size):
+    total = sum(map(len, batches))
+    with ThreadPoolExecutor(_THREADS) as pool, progress(total, doing, "image") as bar:
+        coming = [pool.submit(open_file, *pair) for pair in batches[0]]
+        for following in [*batches[1:], []]:
             batch = [future.result() for future in coming]
-            coming = [pool.submit(open_file, *item) for item in items[start : start + size]]
+            coming = [pool.submit(open_file, *pair) for pair in following]
             yield batch
             bar.update(len(batch))
 
