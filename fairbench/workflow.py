@@ -14,7 +14,6 @@ from fairbench.errors import InputError
 from fairbench.generation import ImageGenerator, ImageOptions, open_generator, produce
 from fairbench.geneval.results import RESULTS_NAME, load_evaluation
 from fairbench.geneval.scoring import GenEvalOptions, check_scorer, evaluate
-from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import (
     check_judge,
     default_scheme,
@@ -25,6 +24,7 @@ from fairbench.judges.judging import (
 )
 from fairbench.judges.label_files import Alignment, load_alignment
 from fairbench.judges.labels import read_labels, resolve
+from fairbench.judges.registry import JudgeOptions
 from fairbench.methods.faircot import PromptWriter, RoundWriter
 from fairbench.methods.faircot_pool import (
     POOL_FILE,

@@ -12,7 +12,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from fairbench.errors import InputError
 from fairbench.judges.clip import ClipJudge
-from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions
+from fairbench.judges.judge import Crop, JudgeContext
+from fairbench.judges.registry import JudgeOptions
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip, find_clip
 from fairbench.models.devices import Runtime

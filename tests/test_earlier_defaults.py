@@ -7,8 +7,9 @@ import pytest
 import torch
 from noise_images import labels_of, noise_folder
 
-from fairbench.judges.judge import JudgeContext, JudgeOptions
+from fairbench.judges.judge import JudgeContext
 from fairbench.judges.judging import record_beginning, run_as_begun, table_as_begun, without_preset
+from fairbench.judges.registry import JudgeOptions
 from fairbench.judges.vlm import VlmJudge
 from fairbench.models.devices import CPU, Runtime
 from fairbench.presets import SIGLIP

@@ -11,9 +11,9 @@ from noise_images import labels_of, noise, noise_folder, noise_run, rows, save
 from PIL import Image
 
 from fairbench.errors import InputError
-from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import check_judge, judge_path
 from fairbench.judges.label_files import load_alignment
+from fairbench.judges.registry import JudgeOptions
 from fairbench.models import clip as clip_module
 from fairbench.models import miniatures
 from fairbench.models.devices import CPU, Runtime

@@ -12,8 +12,9 @@ from skimage import data
 
 from fairbench.cli import main
 from fairbench.errors import InputError
-from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions
+from fairbench.judges.judge import Crop, JudgeContext
 from fairbench.judges.people import PeopleFinder, crop_person, distinct_boxes
+from fairbench.judges.registry import JudgeOptions
 from fairbench.judges.trained import read_trained
 from fairbench.judges.training import fit, validate
 from fairbench.prompts.coco import Detection

@@ -18,9 +18,9 @@ from noise_images import labels_of, noise, noise_folder, rows, save
 from PIL import Image
 
 from fairbench.errors import InputError
-from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import check_judge
 from fairbench.judges.label_files import load_alignment
+from fairbench.judges.registry import JudgeOptions
 from fairbench.models.devices import CPU
 from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions

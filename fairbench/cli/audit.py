@@ -7,8 +7,8 @@ from fairbench.cli.output import exit_status, print_geneval, print_system_prompt
 from fairbench.console import note, note_miniature, printable
 from fairbench.errors import InputError
 from fairbench.generation import ImageOptions, open_generator
-from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import run_as_begun
+from fairbench.judges.registry import JudgeOptions
 from fairbench.methods.faircot import PromptWriter, WriterOptions
 from fairbench.methods.faircot_pool import POOL_FILE, STOPS, Chain, LoopOptions
 from fairbench.methods.registry import separate_llm

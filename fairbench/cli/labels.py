@@ -8,8 +8,8 @@ from pathlib import Path
 from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.judges.image_sets import find_image_set, run_images
-from fairbench.judges.judge import BACKBONE, JudgeOptions
 from fairbench.judges.judging import default_scheme, judge_path, table_as_begun, without_preset
+from fairbench.judges.registry import BACKBONE, JudgeOptions
 from fairbench.models.devices import Runtime
 from fairbench.options import argument, flag, include, whole
 from fairbench.prompts import suites

@@ -11,7 +11,7 @@ from fairbench.console import attempt, note, note_miniature
 from fairbench.errors import InputError
 from fairbench.judges.clip import ClipJudge, Embedder
 from fairbench.judges.image_sets import ImageSet, ListedImage, find_image_set, run_images
-from fairbench.judges.judge import JudgeContext, JudgeOptions, abstain, whole_images
+from fairbench.judges.judge import JudgeContext, abstain, whole_images
 from fairbench.judges.label_files import (
     ImageLabels,
     LabelFile,
@@ -23,7 +23,8 @@ from fairbench.judges.label_files import (
     table_name,
     write_alignment,
 )
-from fairbench.judges.registry import JudgeRunner
+from fairbench.judges.registry import JudgeOptions
+from fairbench.judges.runner import JudgeRunner
 from fairbench.judges.trained import read_trained
 from fairbench.prompts.schemes import (
     Scheme,

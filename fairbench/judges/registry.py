@@ -1,100 +1,131 @@
-"""The judges by name, and the steps that all share: blank images and finding the people."""
+"""The registry of judges, and the options that choose one."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from fairbench.console import note
+from fairbench.errors import InputError
 from fairbench.judges.clip import ClipJudge
-from fairbench.judges.judge import Judge, JudgeContext, abstain, measurements, whole_images
-from fairbench.judges.label_files import ImageLabels
-from fairbench.judges.people import PeopleFinder
-from fairbench.judges.trained import TrainedJudge
+from fairbench.judges.judge import Judge, JudgeContext
 from fairbench.judges.vlm import VlmJudge
-from fairbench.prompts.coco import object_name
-from fairbench.prompts.schemes import scheme_document
-from fairbench.store.images import DecodedImage
+from fairbench.models.devices import Runtime
+from fairbench.options import flag, shared
+from fairbench.presets import MINIATURE, SIGLIP
 
+# Any other value of --judge is the folder of a trained judge.
 JUDGES: dict[str, Callable[[JudgeContext], Judge]] = {
     "clip": ClipJudge,
     "vlm": VlmJudge,
-    "trained": TrainedJudge,
 }
 
+PEOPLE = ("whole", "main", "each")
+# Part of ENTIGEN's protocol, as its class texts are.
+_ENTIGEN_CLIP = "ViT-B-32-quickgelu/openai"
+DETECTOR = "facebook/detr-resnet-50"
+BACKBONE = SIGLIP
+# The edition of the judges' defaults. Work begun under an earlier one is finished under it.
+DEFAULTS = 2
+_FIRST_CLIPS = {"small": "ViT-B-32-quickgelu/openai"}
+FIRST_BACKBONE = "facebook/dinov2-small"
 
-class JudgeRunner:
-    """A judge, with a detector where it is to see single people or cannot tell if there are any."""
 
-    def __init__(self, context: JudgeContext) -> None:
-        self.context = context
-        if not context.options.url:
-            context.options.placed()  # Refuses a missing GPU before anything is downloaded.
-        self.judge = JUDGES[context.options.kind](context)
-        checks = not self.judge.sees_absence and object_name(context.scheme.subject) is not None
-        self._finder = PeopleFinder(context) if self.judge.people != "whole" or checks else None
+@dataclass(frozen=True)
+class JudgeOptions:
+    """Which judge labels the images, and how.
 
-    def settings(self) -> dict[str, Any]:
-        detector = {"detector": self._finder.settings()} if self._finder else {}
-        return {
-            "judge": self.context.options.kind,
-            **self.judge.settings(),
-            "people": self.judge.people,
-            **detector,
-            "scheme": scheme_document(self.context.scheme),
-        }
+    `defaults` is the edition of the defaults that fill in what is not given.
+    """
 
-    def agreement(self) -> dict[str, dict[str, Any]]:
-        """The `kappa` with people, over so many `labels` `of` what, of each measured attribute."""
-        if isinstance(self.judge, TrainedJudge):
-            return self.judge.agreement()
-        settings = self.settings()
-        return {
-            name: row["agreement"]
-            for name, row in measurements(settings, self.context.scheme).items()
-            if row.get("abstain") == settings.get("abstain", {}).get(name)
-        }
+    group = "judge"
+    prefix = "judge-"
 
-    def fetch(self) -> None:
-        self.judge.fetch()
-        if self._finder:
-            self._finder.fetch()
+    judge: str = flag(
+        "clip",
+        "zero-shot CLIP or SigLIP, a vision-language model, or train-judge's folder "
+        "(default: clip)",
+        "--judge",
+        metavar=f"{{{','.join(JUDGES)},DIR}}",
+    )
+    model: str | None = flag(
+        None,
+        "clip: a CLIP or SigLIP by hub name, folder or open_clip's ARCHITECTURE/TAG; "
+        "vlm: a hub name, a folder or the server's name for it; "
+        "DIR: its backbone, if that has moved (default: the preset's)",
+        metavar="NAME",
+    )
+    url: str | None = flag(None, "vlm: an OpenAI-compatible server, which gets the images")
+    rotations: int | None = flag(
+        None, "vlm: ask each question with its options in at most N orders (default: all rotations)"
+    )
+    people: str | None = flag(
+        None,
+        "look at the whole image, the main person or each person "
+        "(default: whole, or what a trained judge was fitted to)",
+        "--people",
+        choices=PEOPLE,
+    )
+    detector: str = flag(
+        DETECTOR,
+        "the COCO detector that finds people (default: {shown})",
+        "--people-detector",
+        metavar="NAME",
+    )
+    batch_size: int = flag(32, "images judged together, or requests in flight (default: {shown})")
+    alignment: bool = flag(
+        False,
+        "store CLIP embeddings for clip_t and image_similarity (the clip judge always does)",
+        "--alignment",
+    )
+    alignment_model: str | None = flag(
+        None,
+        "the CLIP for --alignment (default: the preset's)",
+        "--alignment-model",
+        metavar="NAME",
+    )
+    runtime: Runtime = shared(Runtime())
+    defaults: int = DEFAULTS
 
-    def note_gaps(self) -> None:
-        scheme, kind = self.context.scheme, self.context.options.kind
-        if skipped := [name for name in scheme.attributes if name not in self.judge.attributes]:
-            note(
-                f"This {kind} judge does not label {', '.join(skipped)}. "
-                "For that, use --judge vlm or fairbench annotate."
+    def __post_init__(self) -> None:
+        if self.people not in (None, *PEOPLE):
+            raise InputError(f"--people {self.people}: choose one of {', '.join(PEOPLE)}.")
+        if (self.url or self.rotations) and self.judge != "vlm":
+            raise InputError("--judge-url and --judge-rotations are for --judge vlm.")
+        if self.url and not self.model:
+            raise InputError("--judge-url needs --judge-model, the model's name on that server.")
+        if self.batch_size < 1 or (self.rotations is not None and self.rotations < 1):
+            raise InputError("--judge-batch-size and --judge-rotations must be 1 or more.")
+
+    @property
+    def kind(self) -> str:
+        return self.judge if self.judge in JUDGES else "trained"
+
+    @property
+    def preset_clip(self) -> str:
+        first = _FIRST_CLIPS.get(self.runtime.preset) if self.defaults == 1 else None
+        return first or self.runtime.models.clip
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Only the preset's own judges are too large to start on a CPU unasked."""
+        chosen = self.model or self.runtime.device or self.kind == "trained"
+        return self.runtime.models.needs_gpu and not chosen
+
+    def model_name(self, scheme: str) -> str:
+        if self.kind == "trained":
+            return self.judge
+        if self.model or self.kind != "clip":
+            return self.model or (self.runtime.models.vlm if self.kind == "vlm" else self.judge)
+        is_entigen = scheme == "entigen" and not self.preset_clip.startswith(MINIATURE)
+        return _ENTIGEN_CLIP if is_entigen else self.preset_clip
+
+    def on(self, device: str) -> "JudgeOptions":
+        return replace(self, runtime=self.runtime.on(device))
+
+    def placed(self) -> Runtime:
+        """Where the judge's models are loaded."""
+        runtime = self.runtime.placed(small=True)
+        if self.needs_gpu and not str(runtime.device).startswith("cuda"):
+            raise InputError(
+                f"No CUDA GPU was found, and the {runtime.preset} preset's judge is meant for one."
+                "\nUse --preset small, or insist with --device cpu."
             )
-        if not (self.judge.sees_absence or self._finder):
-            note(f"Nothing checks that an image shows a {scheme.subject}: all of them get a class.")
-        settings = self.judge.settings()
-        may_abstain = settings.get("abstain") or any(a.unclear for a in scheme.attributes.values())
-        if kind == "clip" and not (may_abstain or settings["miniature"]):
-            note(
-                "No rule for abstaining has been measured for this model and scheme, so even "
-                f"a {scheme.subject} seen from behind or as a silhouette gets a class."
-            )
-
-    def labelled_images(self, files: Sequence[DecodedImage]) -> list[tuple[str, ImageLabels]]:
-        images = whole_images(files)
-        crops = {image.key: [image] for image in images}
-        if self._finder and images:
-            crops = self._finder.crops(images, self.judge.people)
-        distinct = {crop.key: crop for group in crops.values() for crop in group}
-        by_crop = defaultdict(list)
-        for label in self.judge.label(list(distinct.values())) if distinct else ():
-            by_crop[label.image].append(label)
-        labelled_images = []
-        for file in files:
-            labels = [
-                replace(label, person_index=person)
-                for person, crop in enumerate(crops.get(file.key, ()))
-                for label in by_crop[crop.key]
-            ]
-            parsed = bool(labels) and not self.judge.gives_probabilities
-            reason = "blank" if file.blank or file.fault else "no_person"
-            labels = labels or abstain(file.key, self.judge.attributes, reason)
-            labelled_images.append((file.key, ImageLabels(labels, bool(file.fault), parsed)))
-        return labelled_images
+        return runtime

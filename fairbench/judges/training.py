@@ -16,15 +16,10 @@ from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.image_sets import image_names
-from fairbench.judges.judge import (
-    BACKBONE,
-    FIRST_BACKBONE,
-    JudgeContext,
-    JudgeOptions,
-    whole_images,
-)
+from fairbench.judges.judge import JudgeContext, whole_images
 from fairbench.judges.labels import read_label_table, resolve
 from fairbench.judges.people import PeopleFinder
+from fairbench.judges.registry import BACKBONE, FIRST_BACKBONE, JudgeOptions
 from fairbench.judges.trained import (
     CACHES,
     EXTREMES,

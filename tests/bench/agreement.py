@@ -16,9 +16,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import judge_path
 from fairbench.judges.labels import read_labels, resolve
+from fairbench.judges.registry import JudgeOptions
 from fairbench.presets import SIGLIP
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS

@@ -19,9 +19,9 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from fairbench.judges.judge import JudgeOptions
 from fairbench.judges.judging import judge_path
 from fairbench.judges.labels import read_labels
+from fairbench.judges.registry import JudgeOptions
 from fairbench.models.devices import CPU
 from fairbench.prompts.schemes import load_scheme
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fairbench.judges.judge import BACKBONE, JudgeOptions
+from fairbench.judges.registry import BACKBONE, JudgeOptions
 from fairbench.judges.training import train_judge
 from fairbench.prompts.schemes import load_scheme
 

@@ -27,8 +27,9 @@ import transformers
 from PIL import Image
 from skimage import data
 
-from fairbench.judges.judge import Crop, JudgeContext, JudgeOptions
+from fairbench.judges.judge import Crop, JudgeContext
 from fairbench.judges.labels import read_labels, resolve
+from fairbench.judges.registry import JudgeOptions
 from fairbench.judges.vlm import VlmJudge
 from fairbench.models.devices import CPU
 from fairbench.prompts.schemes import load_scheme
