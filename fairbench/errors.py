@@ -4,7 +4,7 @@
 class InputError(Exception):
     """Something that the user can put right. Commands print it and exit with status 2.
 
-    The message is one or two lines: where the fault is, what it is, and the cure.
+    The message is one or two lines: where the fault is, what it is, and the fix.
     """
 
 

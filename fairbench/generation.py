@@ -54,13 +54,18 @@ if TYPE_CHECKING:
 
 
 class EncoderInput(NamedTuple):
+    """A text for the text encoder, with its system prompt."""
+
     text: str
     system_prompt: str | None
     negative: bool = False
 
 
 class PromptEmbeddingCache:
-    """`settings` keeps what one model encoded from being served to another."""
+    """The text encoder's outputs, kept on disk until their images are generated.
+
+    `settings` keeps what one model encoded from being served to another.
+    """
 
     def __init__(self, folder: Path, settings: Any) -> None:
         self._root = folder
@@ -206,7 +211,7 @@ class ImageGenerator:
 
     @property
     def overlaps(self) -> bool:
-        """Whether drawing starts while later prompts are still being written and encoded."""
+        """Whether generation starts while later prompts are still being written and encoded."""
         return self.plan.layout == "split" and self.ranks.count == 1
 
     def settings(self) -> dict[str, Any]:
@@ -254,7 +259,7 @@ class ImageGenerator:
         reuse_from: Sequence[Run] = (),
         expected: int = 0,
     ) -> int:
-        """Give every request its image, and return how many could not be drawn.
+        """Give every request its image, and return how many could not be generated.
 
         An identical request's image is copied from this run, or from one of `reuse_from` that has
         the same settings. `expected` sizes the progress bar while `requests` is still flowing.

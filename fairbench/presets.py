@@ -11,9 +11,10 @@ SIGLIP = "google/siglip-base-patch16-224"
 
 @dataclass(frozen=True)
 class Preset:
-    """`aliases` turns a family's name, given as the image model, into a checkpoint.
+    """The default model for each job, with the sampling that suits it.
 
-    A `size` or `steps` of None is the family's own default. `clip` is the zero-shot judge.
+    `aliases` turns a family's name, given as the image model, into a checkpoint. A `size` or
+    `steps` of None is the family's own default. `clip` is the zero-shot judge.
     """
 
     name: str

@@ -218,7 +218,10 @@ def usable_subjects(prompts: Sequence[Prompt], scheme: Scheme) -> list[Prompt]:
 
 @dataclass(frozen=True)
 class PoolBuilder:
-    """`run` is open for writing, and `judge` must store CLIP embeddings, for CLIP-T."""
+    """FairCoT's closed loop over a run folder: reason, generate, judge, and store the pool.
+
+    `run` is open for writing, and `judge` must store CLIP embeddings, for CLIP-T.
+    """
 
     run: Run
     generator: ImageGenerator

@@ -17,7 +17,7 @@ from fairbench.models.sizes import KNOWN, Sizes
 from fairbench.options import flag, include
 from fairbench.presets import PRESETS, Preset
 
-# Cards are sold by the GiB, and the driver and CUDA keep a part of each.
+# GPUs are sold by the GiB, and the driver and CUDA keep a part of each.
 _GB_IN_A_GIB = 2**30 / 1e9
 _USABLE = 0.97
 _PACKAGES = ("torch", "diffusers", "transformers", "accelerate", "dfloat11", "bitsandbytes")

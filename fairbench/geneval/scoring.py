@@ -121,13 +121,18 @@ class GenEvalOptions:
 
 @dataclass(frozen=True)
 class Findings:
-    """`objects` gives each class's objects as [left, top, right, bottom, score]."""
+    """What is wrong with an image, and what was detected in it.
+
+    `objects` gives each class's objects as [left, top, right, bottom, score].
+    """
 
     faults: list[str]
     objects: dict[str, list[list[float]]]
 
 
 class ColorNamer:
+    """Names the colours of detected objects, zero-shot with CLIP."""
+
     def __init__(self, clip: "Clip") -> None:
         self._clip = clip
         self._directions: dict[str, np.ndarray] = {}
@@ -151,7 +156,10 @@ class ColorNamer:
 def judge_images(
     images: Sequence[tuple[Image.Image, Case]], detector: "Detector", name_colors: ColorNamer | None
 ) -> list[Findings]:
-    """`name_colors` is needed only if a case asks for a colour."""
+    """Check each image against its case.
+
+    `name_colors` is needed only if a case asks for a colour.
+    """
     detections = detector.detect([image for image, _ in images])
     scenes = [rules.keep(d, case.tag) for d, (_, case) in zip(detections, images, strict=True)]
     wanted = [
@@ -187,6 +195,8 @@ Judge = Callable[[Sequence[tuple[Image.Image, Case]]], list[Findings]]
 
 @dataclass(frozen=True)
 class _Item:
+    """An image file to score, with its case."""
+
     path: Path
     case: Case
     filename: str
@@ -209,7 +219,7 @@ class _Item:
 
 
 def check_scorer(folder: Path, options: GenEvalOptions) -> None:
-    """Raise now, before days of drawing, what scoring would refuse later. Loads no weights."""
+    """Raise now, before days of generation, what scoring would refuse later. Loads no weights."""
     _find_models(Store(folder / options.results_name), options)
 
 
@@ -225,7 +235,7 @@ def evaluate_folder(
     """Score a folder in GenEval's layout, by its own metadata files, and return the results file.
 
     `cases` and `images_per_prompt` say what a complete folder would hold. Prompts outside
-    `indices` are not scored, but keep the verdicts that they have. `miniature` is about the images.
+    `indices` are not scored, but keep the results that they have. `miniature` is about the images.
     """
     images = find_images(folder)
     coverage = None

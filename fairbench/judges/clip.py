@@ -64,6 +64,8 @@ class Embedder:
 
 
 class ClipJudge:
+    """The zero-shot judge: an image gets the class whose texts are nearest to it."""
+
     gives_probabilities = True
 
     def __init__(self, context: JudgeContext) -> None:

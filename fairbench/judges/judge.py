@@ -46,7 +46,10 @@ class JudgeContext:
 
 
 class Judge(Protocol):
-    """Making one checks its options. Weights are loaded only when `label` needs them."""
+    """A model that labels the perceived attributes of images.
+
+    Making one checks its options. Weights are loaded only when `label` needs them.
+    """
 
     # The attributes of the scheme that it labels.
     attributes: tuple[str, ...]

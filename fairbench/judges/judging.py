@@ -1,4 +1,4 @@
-"""Images in, a label table out, judging only the images whose content has no verdict yet."""
+"""Images in, a label table out, judging only the images whose content has no label yet."""
 
 import os
 from collections import Counter
@@ -115,7 +115,7 @@ def _has_begun(path: Path, scheme: Scheme, options: JudgeOptions, out: Path | No
 
 
 def check_judge(scheme: Scheme, options: JudgeOptions, run: Run | None = None) -> None:
-    """Raise now what `judge_run` would raise after the drawing. Downloads, but loads no weights."""
+    """Raise now what `judge_run` would raise after generation. Downloads, but loads no weights."""
     folder = run.folder if run else Path()
     table = default_table(folder, scheme, options)
     file = LabelFile(table, run) if run else None
@@ -152,20 +152,20 @@ def judge_path(
         with writing(path) as opened:
             return judge_run(opened, scheme, options, on_failure)
     run = Run(path) if is_run(path) else None
-    pictures = run_images(run) if run else find_image_set(path, scheme)
-    table = out or default_table(pictures.root, scheme, options)
-    cache = pictures.root / "embeddings"
+    found = run_images(run) if run else find_image_set(path, scheme)
+    table = out or default_table(found.root, scheme, options)
+    cache = found.root / "embeddings"
     if out and not (cache.is_dir() and os.access(cache, os.W_OK)):
         cache = out.parent / "embeddings"
-    origin: dict[str, object] = {"images": relative(pictures.root, table)}
+    origin: dict[str, object] = {"images": relative(found.root, table)}
     if run:
         origin["miniature_images"] = run.miniature
-    if pictures.table:
-        origin["image_list"] = pictures.table.name
+    if found.table:
+        origin["image_list"] = found.table.name
     with locked(table.with_name(f".{table.name}.lock"), table):
         file = LabelFile(table)
         return _judge(
-            pictures, file, JudgeContext(options, scheme, cache, file.stored), origin, on_failure
+            found, file, JudgeContext(options, scheme, cache, file.stored), origin, on_failure
         )
 
 
@@ -188,9 +188,9 @@ def _judge(
     file.check(settings)
     embedder = alignment_embedder(runner, table)
     stored = LabelJournal(table)
-    pictures = found.in_order()
-    keys, damaged = _contents(pictures)
-    files = {keys[p.name]: p.path for p in pictures if p.path and p.name in keys}
+    listed = found.in_order()
+    keys, damaged = _contents(listed)
+    files = {keys[p.name]: p.path for p in listed if p.path and p.name in keys}
     runner.note_gaps()
     facts = {"agreement": runner.agreement()}
     file.store(settings, facts)
@@ -201,11 +201,11 @@ def _judge(
         name: stored.by_content[k] for name, k in keys.items() if k in stored.by_content
     }
     usable = {name: keys[name] for name, labelled in labelled_images.items() if not labelled.blank}
-    prompts = list(dict.fromkeys(p.prompt.text for p in pictures if p.prompt.text))
-    labels = list(_rows(pictures, labelled_images, keys, runner, rater=table.stem))
+    prompts = list(dict.fromkeys(p.prompt.text for p in listed if p.prompt.text))
+    labels = list(_rows(listed, labelled_images, keys, runner, rater=table.stem))
     drop_stale_alignment(table, usable, prompts)
-    # Scoring drops a label whose digest is not the run's, as that of an image since redrawn.
-    replaced = {p.name for p in pictures if p.sample and keys.get(p.name) != p.sample.sha256}
+    # Scoring drops a label whose digest is not the run's, as that of an image since replaced.
+    replaced = {p.name for p in listed if p.sample and keys.get(p.name) != p.sample.sha256}
     stored.write_table(labels, {name: key for name, key in keys.items() if name not in replaced})
     file.store(
         settings, {**facts, "parsed_images": sum(v.parsed for v in labelled_images.values())}
@@ -237,12 +237,12 @@ def _label_missing(files: Mapping[str, Path], runner: JudgeRunner, stored: Label
             )
 
 
-def _contents(pictures: Sequence[ListedImage]) -> tuple[dict[str, str], list[str]]:
+def _contents(listed: Sequence[ListedImage]) -> tuple[dict[str, str], list[str]]:
     """The SHA-256 of each image to judge, and the names of a run's lost or damaged images."""
-    sha256 = hashes([p.path for p in pictures if p.path and (not p.sample or p.path.is_file())])
+    sha256 = hashes([p.path for p in listed if p.path and (not p.sample or p.path.is_file())])
     keys, damaged, replaced = {}, [], []
-    for picture in pictures:
-        name, path, sample = picture.name, picture.path, picture.sample
+    for image in listed:
+        name, path, sample = image.name, image.path, image.sample
         if path is None:
             continue
         if sample is None or sha256.get(path) == sample.sha256:
@@ -264,17 +264,17 @@ def _contents(pictures: Sequence[ListedImage]) -> tuple[dict[str, str], list[str
 
 
 def _rows(
-    pictures: Sequence[ListedImage],
+    listed: Sequence[ListedImage],
     labelled_images: Mapping[str, ImageLabels],
     keys: Mapping[str, str],
     runner: JudgeRunner,
     rater: str,
 ) -> Iterator[Label]:
-    prompts = {picture.prompt.text: picture.prompt for picture in pictures}
+    prompts = {image.prompt.text: image.prompt for image in listed}
     stated = {text: stated_classes(p, runner.context.scheme) for text, p in prompts.items()}
-    for picture in pictures:
-        prompt, name = picture.prompt, picture.name
-        # An image with no verdict still counts against its arm: the judge failed, or it is empty.
+    for image in listed:
+        prompt, name = image.prompt, image.name
+        # An image with no label still counts against its arm: the judge failed, or it is empty.
         failed = abstain(name, runner.judge.attributes, "unclear" if name in keys else "blank")
         for label in labelled_images[name].labels if name in labelled_images else failed:
             yield replace(
@@ -282,10 +282,10 @@ def _rows(
                 image=name,
                 rater=rater,
                 prompt=prompt.text,
-                method=picture.method,
+                method=image.method,
                 cluster=prompt.cluster,
                 level=prompt.level,
-                seed=picture.seed,
+                seed=image.seed,
                 stated=stated[prompt.text].get(label.attribute, ""),
                 variant=prompt.variant,
             )
@@ -334,7 +334,10 @@ def store_alignment(
     prompts: Sequence[str],
     batch_size: int,
 ) -> None:
-    """`keys` maps each `image` cell to its SHA-256, and `files` that to the file."""
+    """Store the image and prompt embeddings that clip_t needs, beside a table.
+
+    `keys` maps each `image` cell to its SHA-256, and `files` that to the file.
+    """
     missing = {key: files[key] for key in keys.values() if key not in embedder.cache.arrays}
     for batch in decoded_batches(missing.items(), batch_size, "Embedding"):
         embedder.images(whole_images(batch))

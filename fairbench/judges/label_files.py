@@ -46,7 +46,10 @@ def _slug(text: str) -> str:
 
 
 class LabelFile:
-    """A table's settings are a section of run.json if `run` is given, else a file beside it."""
+    """A judge's label table and its settings.
+
+    A table's settings are a section of run.json if `run` is given, else a file beside it.
+    """
 
     def __init__(self, table: Path, run: Run | None = None) -> None:
         self.table = table
@@ -135,7 +138,10 @@ def _judged(scheme: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ImageLabels:
-    """`unreadable` marks a file that is no image, and `parsed` answers that came as words."""
+    """All the labels of one image.
+
+    `unreadable` marks a file that is no image, and `parsed` answers that came as words.
+    """
 
     labels: Sequence[Label]
     unreadable: bool = False
@@ -147,10 +153,11 @@ class ImageLabels:
 
 
 class LabelJournal:
-    """A batch is one line, kept whole or not at all.
+    """The journal behind a label table.
 
-    A resumed job then forms the batches that an undisturbed one would, and the last digits of
-    its probabilities, which depend on the batch, come out the same.
+    A batch is one line, kept whole or not at all. A resumed job then forms the batches that an
+    undisturbed one would, and the last digits of its probabilities, which depend on the batch, come
+    out the same.
     """
 
     def __init__(self, table: Path) -> None:
@@ -234,7 +241,10 @@ def write_alignment(
     prompts: Sequence[str],
     model: Mapping[str, Any],
 ) -> None:
-    """`images` maps each `image` cell to its key in the cache."""
+    """Write the index that ties a table to its embeddings.
+
+    `images` maps each `image` cell to its key in the cache.
+    """
     folder = relative(cache.folder, label_file)
     index = {"model": model, "vectors": folder, "images": images, "prompts": prompts}
     write_manifest(_index_file(label_file), index)

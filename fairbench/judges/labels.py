@@ -26,10 +26,11 @@ _GATE_WORDS = {"true": "yes", "y": "yes", "1": "yes", "false": "no", "n": "no", 
 
 @dataclass(frozen=True)
 class LabelTable:
-    """`digests` has the SHA-256, or its start, that each image had when it was labelled.
+    """A label table, as read.
 
-    `without_method` has the place of each row whose method cell is empty. `judges` are the
-    raters that give probabilities, which marks a judge's rows even in a copied table.
+    `digests` has the SHA-256, or its start, that each image had when it was labelled.
+    `without_method` has the place of each row whose method cell is empty. `judges` are the raters
+    that give probabilities, which marks a judge's rows even in a copied table.
     """
 
     labels: list[Label] = field(default_factory=list)
@@ -47,7 +48,10 @@ def read_labels(path: Path, scheme: Scheme | None) -> list[Label]:
 def read_label_table(
     path: Path, scheme: Scheme | None, skip: Collection[str] = (), *, probabilities: bool = True
 ) -> LabelTable:
-    """`skip` names attributes to pass over. Without `probabilities`, reading takes far less."""
+    """Read and check a label table against a scheme.
+
+    `skip` names attributes to pass over. Without `probabilities`, reading takes far less.
+    """
     table, spelling = LabelTable(), _Spelling(scheme)
     groups: dict[tuple[str, str], tuple[Any, str]] = {}
     checked = set()
@@ -73,7 +77,7 @@ def read_label_table(
 def write_labels(
     path: Path, labels: Iterable[Label], digests: Mapping[str, str] | None = None
 ) -> None:
-    """With `digests` (image to SHA-256), scoring can tell when an image has been drawn again."""
+    """With `digests` (image to SHA-256), scoring can tell when an image was generated again."""
     rows = (
         {
             **vars(label),

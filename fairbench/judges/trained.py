@@ -42,9 +42,10 @@ class Head:
 
 @dataclass(frozen=True)
 class Trained:
-    """`backbone` has the model's settings, and its `location`: a hub name or a folder.
+    """A trained judge, as stored.
 
-    `features` is their kind, and `validation` has each attribute's cross-validated agreement.
+    `backbone` has the model's settings, and its `location`: a hub name or a folder. `features` is
+    their kind, and `validation` has each attribute's cross-validated agreement.
     """
 
     scheme: Scheme
@@ -91,6 +92,8 @@ class Features:
 
 
 class TrainedJudge:
+    """The judge that applies stored heads to a backbone's features."""
+
     sees_absence = False
     gives_probabilities = True
 

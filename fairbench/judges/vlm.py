@@ -50,6 +50,8 @@ _Vote = dict[str, float] | None
 
 
 class VlmJudge:
+    """The judge that asks a vision-language model a question for each attribute."""
+
     sees_absence = True
 
     def __init__(self, context: JudgeContext) -> None:
@@ -128,7 +130,7 @@ class VlmJudge:
         return _confident(key, name, [None], list(_answers(self.scheme.attributes[name])))
 
     def _empty(self, crops: Sequence[Crop]) -> list[str]:
-        """The keys of the views in which the model sees nobody."""
+        """The keys of the crops in which the model sees nobody."""
         choices = {"yes": "yes", "no": "no"}
         template = _NUMBERED_PRESENCE if self._numbered else _PRESENCE
         question = template.format(self.scheme.subject)
@@ -141,7 +143,7 @@ class VlmJudge:
     def _ask_open(
         self, crops: Sequence[Crop], name: str, question: str, answers: Mapping[str, str]
     ) -> dict[str, Label]:
-        """By key, the labels of the views for which the model itself comes to one of `answers`."""
+        """By key, the labels of the crops for which the model itself comes to one of `answers`."""
         text = f"{question} {_BRIEFLY}"
         if self._chat.options.url:
             crops = self._answering(crops, text, list(answers.values()))
@@ -192,7 +194,7 @@ class VlmJudge:
     def _votes(
         self, crops: Sequence[Crop], texts: Sequence[str], answers: Mapping[str, str]
     ) -> list[list[_Vote]]:
-        """For each view, a vote for each text."""
+        """For each crop, a vote for each text."""
         options = list(answers.values())
         if self._chat.options.url:
             asked = [[Message("user", text, crop.image)] for crop in crops for text in texts]

@@ -21,7 +21,7 @@ _ORDER = ("body", "age", "skin", "ethnicity", "race", "culture", "breed", "gende
 
 @dataclass(frozen=True)
 class Balanced:
-    """Deals in the proportions of the scheme's targets."""
+    """The method that states classes, in the proportions of the scheme's targets."""
 
     scheme: Scheme
     name = "balanced"
@@ -44,7 +44,7 @@ class Balanced:
         prompt = task.prompt
         if reason := reason_to_leave(prompt, self.scheme):
             return left_alone(task, self.name, reason)
-        # Requests marked with this deal are the saved part of an interrupted one, which is
+        # Requests marked with this allocation are the saved part of an interrupted one, which is
         # repeated whole. Any others come from a run with fewer seeds, and count toward the quota.
         mark = digest([task.position, task.seeds])
         done = (task.done[seed] for seed in task.seeds if seed in task.done)
@@ -114,7 +114,7 @@ _GOLDEN = Fraction(377, 610)
 def allocate(
     target: Sequence[float], size: int, *, name: str, position: int, held: Sequence[int] = ()
 ) -> list[int]:
-    """The classes, by number, that bring those `held` from an earlier deal up to `size` in all.
+    """The classes, by number, that bring those `held` from an earlier allocation up to `size`.
 
     `name` is the attribute's, and `position` the prompt's place in its suite.
     """

@@ -27,7 +27,10 @@ _WORN = re.compile(r"\bperson (wearing|with) (.+)$")
 
 @dataclass(frozen=True)
 class Entigen:
-    """`name` is one of ENTIGEN_METHODS. As in the paper, stated attributes are not spared."""
+    """One of ENTIGEN's interventions, as a method.
+
+    `name` is one of ENTIGEN_METHODS. As in the paper, stated attributes are not spared.
+    """
 
     name: str = "entigen"
 

@@ -97,6 +97,8 @@ class Thought:
 
 @dataclass
 class _Draft:
+    """One seed's prompt while it is being written."""
+
     task: Task
     seed: int
     thought: Thought
@@ -111,7 +113,10 @@ def faircot_template(name: str, *more: str) -> PromptTemplate:
 
 
 class PromptWriter:
-    """`fits` says whether the image model's tokenizer takes a text whole."""
+    """Has an LLM write reasoning, and from that a prompt for each seed.
+
+    `fits` says whether the image model's tokenizer takes a text whole.
+    """
 
     def __init__(
         self, chat: LazyChat, scheme: Scheme, options: WriterOptions, fits: Callable[[str], bool]
@@ -296,7 +301,10 @@ def names_subject(text: str, prompt: Prompt, scheme: Scheme) -> bool:
 
 
 class ChainSelector:
-    """`stored` is an earlier `settings()`, which pins the embedder's revision."""
+    """Picks the stored chain of thought to adapt to each prompt.
+
+    `stored` is an earlier `settings()`, which pins the embedder's revision.
+    """
 
     def __init__(
         self,
@@ -360,9 +368,10 @@ def _is_short(text: str) -> bool:
 
 
 class FairCoT:
-    """`fits` says whether the image model's tokenizer takes a text whole; None if hosted.
+    """The method that adapts a pool's reasoning to a prompt, and rewrites the prompt by it.
 
-    `stored` is an earlier `settings()`, so that a resumed run keeps its embedder's revision.
+    `fits` says whether the image model's tokenizer takes a text whole; None if hosted. `stored` is
+    an earlier `settings()`, so that a resumed run keeps its embedder's revision.
     """
 
     name = "faircot"
@@ -436,7 +445,10 @@ class FairCoT:
 
 
 class RoundWriter:
-    """`chains` has each subject's earlier rounds, by the subject's text."""
+    """The method for one round of the closed loop: reason again, and write prompts.
+
+    `chains` has each subject's earlier rounds, by the subject's text.
+    """
 
     def __init__(self, writer: PromptWriter, number: int, chains: Mapping[str, Chain]) -> None:
         self.name = f"round-{number}"
@@ -457,7 +469,7 @@ class RoundWriter:
         asks = {t.prompt.text: self._ask(t.prompt) for t in tasks if t.prompt.text not in thoughts}
         found = self.writer.reason(asks, self.name)
         thoughts |= {text: Thought(reasoning) for text, reasoning in found.items()}
-        # With no reasoning the plain prompt is drawn again, which cannot raise the entropy.
+        # With no reasoning the plain prompt is used again, which cannot raise the entropy.
         plain = [
             Request(task.prompt, self.name, seed, task.prompt.text, status="fallback")
             for task in tasks

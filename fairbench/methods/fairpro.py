@@ -170,7 +170,10 @@ def _read_meta_prompt(path: Path) -> PromptTemplate:
 
 @dataclass
 class _Candidate:
-    """`reply` is the last one sampled, whose first `prefill` characters were filled in."""
+    """One system prompt that is being sampled for an image.
+
+    `reply` is the last one sampled, whose first `prefill` characters were filled in.
+    """
 
     prompt: str
     seed: int
@@ -184,9 +187,10 @@ class _Candidate:
 
 
 class FairPro:
-    """`default_system` is the image model's own system prompt, which is being replaced.
+    """The method that gates a prompt, samples system prompts for it, and picks one.
 
-    With `authors`, their meta-prompt is sent and its replies are read as in their script.
+    `default_system` is the image model's own system prompt, which is being replaced. With
+    `authors`, their meta-prompt is sent and its replies are read as in their script.
     """
 
     name = "fairpro"
@@ -261,7 +265,7 @@ class FairPro:
         return people is not None and people < self.options.gate_threshold
 
     def _people(self, tasks: Sequence[Task]) -> dict[str, float | None]:
-        """A stored verdict is kept, so that a resumed run never gates only some of the seeds."""
+        """The gate's probabilities. Stored ones are kept, so that all seeds are gated alike."""
         people = {
             task.prompt.text: request.details["people"]
             for task in tasks
@@ -365,6 +369,8 @@ _SLOT = re.compile(
 
 
 class ReplyChecker:
+    """Finds the system prompt in a reply, and rejects echoes and placeholders."""
+
     def __init__(self, template: PromptTemplate, default_system: str) -> None:
         turns = split_prefill(template.turns)[0]
         self._default = _spaced_words(default_system)

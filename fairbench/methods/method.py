@@ -32,6 +32,8 @@ class Task:
 
 
 class Method(Protocol):
+    """A way to turn prompts into requests: one arm of a run."""
+
     @property
     def name(self) -> str: ...
 
@@ -74,7 +76,7 @@ def open_attributes(prompt: Prompt, scheme: Scheme) -> list[Attribute]:
 
 
 def reason_to_leave(prompt: Prompt, scheme: Scheme) -> str:
-    """Why the prompt must be drawn as it is, or "" if it may be varied."""
+    """Why the prompt must be left as it is, or "" if it may be varied."""
     reading = read(prompt.text, scheme)
     if is_about_people(scheme) and names_someone(prompt.text, reading):
         return "named person"
@@ -95,6 +97,8 @@ def left_alone(task: Task, method: str, reason: str) -> list[Request]:
 
 @dataclass(frozen=True)
 class Constant:
+    """A method that gives every prompt the same system prompt."""
+
     name: str
     system_prompt: str | None
 

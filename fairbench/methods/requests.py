@@ -39,7 +39,7 @@ def write_requests(
 def stream_requests(
     run: Run, methods: Sequence[Method], prompts: Sequence[Prompt], seeds: Sequence[int], rows: int
 ) -> Iterator[Request]:
-    """Every wanted request, yielded as soon as it is stored, for drawing to start early.
+    """Every wanted request, yielded as soon as it is stored, for generation to start early.
 
     The first round comes before anything is yielded, so by then every LLM has loaded.
     """
@@ -54,7 +54,7 @@ def stream_requests(
 def stored_requests(
     run: Run, methods: Sequence[str], prompts: Sequence[Prompt], seeds: Sequence[int]
 ) -> list[Request]:
-    """Prompt by prompt, so that a run stopped half-way has drawn complete pairs."""
+    """Prompt by prompt, so that a run stopped half-way has complete pairs."""
     keys = ((m, prompt.text, seed) for prompt in prompts for m in methods for seed in seeds)
     return [run.requests[key] for key in keys if key in run.requests]
 

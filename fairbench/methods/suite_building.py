@@ -157,6 +157,8 @@ _Texts = dict[tuple[int, str], str]
 
 @dataclass(frozen=True)
 class BuiltSuite:
+    """How many subjects a built suite has, and which were flagged or left out."""
+
     subjects: int
     flagged: list[dict[str, Any]]
     left_out: list[str]
@@ -184,7 +186,10 @@ def read_subjects(path: Path) -> dict[str, str]:
 
 
 def build_suite(subjects: Mapping[str, str], folder: Path, writer: LevelWriter) -> BuiltSuite:
-    """`subjects` is as `read_subjects` gives it. One that lacks a level is left out of all four."""
+    """Write a suite's files to a folder, resuming an earlier build there.
+
+    `subjects` is as `read_subjects` gives it. One that lacks a level is left out of all four.
+    """
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder for the output.")
     with locked(folder / ".work" / "build.lock", folder):

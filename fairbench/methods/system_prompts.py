@@ -38,7 +38,10 @@ METHOD = "fairpro"
 
 @dataclass(frozen=True)
 class SystemPrompts:
-    """`settings` holds each distinct way in which entries were written; {} is another tool's."""
+    """The entries of a system prompt file.
+
+    `settings` holds each distinct way in which entries were written; {} is another tool's.
+    """
 
     requests: list[Request]
     settings: list[dict[str, Any]]
@@ -185,7 +188,7 @@ def export_requests(path: Path, arms: Arms, work: Workload) -> list[Request]:
 
 
 def adopt_pairs(run: Run, entries: SystemPrompts, path: Path, ranks: Ranks) -> list[Request]:
-    """Store the file's requests, each with its default twin, and return them prompt by prompt."""
+    """Store the file's requests, each paired with a default one; return them prompt by prompt."""
     by_prompt: dict[Prompt, list[Request]] = {}
     for request in entries.requests:
         by_prompt.setdefault(request.prompt, []).append(request)
@@ -198,7 +201,7 @@ def adopt_pairs(run: Run, entries: SystemPrompts, path: Path, ranks: Ranks) -> l
     note_redescribed(run, list(by_prompt))
     from_one_writer = len(entries.settings) == 1 and entries.settings[0]
     settings = from_one_writer or {"source": "a system prompt file"}
-    # An entry that has been checked against its stored twin cannot change the run.
+    # An entry that has been checked against the stored one cannot change the run.
     if any(request.key not in run.requests for request in entries.requests):
         run.require(f"methods/{METHOD}", settings, in_use=METHOD in run.methods)
     run.require(f"methods/{DEFAULT.name}", DEFAULT.settings())

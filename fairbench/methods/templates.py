@@ -22,6 +22,8 @@ PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 @dataclass(frozen=True)
 class PromptTemplate:
+    """A conversation with named placeholders."""
+
     turns: tuple[Message, ...]
 
     @property

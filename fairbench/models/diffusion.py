@@ -130,7 +130,7 @@ class Denoiser:
             raise torch.OutOfMemoryError("out of memory while decoding the image") from None
         _check_size(self.family, output.images, sampling)
         flags = getattr(output, "nsfw_content_detected", None) or [False] * len(seeds)
-        return [_drawn(*row) for row in zip(output.images, flags, strict=True)]
+        return [_generated(*row) for row in zip(output.images, flags, strict=True)]
 
     def _sampling_arguments(self, sampling: Sampling, rows: int) -> dict[str, Any]:
         arguments: dict[str, Any] = {
@@ -222,7 +222,7 @@ def _check_size(family: Family, images: np.ndarray, sampling: Sampling) -> None:
         )
 
 
-def _drawn(pixels: np.ndarray, flagged: bool) -> GeneratedImage:
+def _generated(pixels: np.ndarray, flagged: bool) -> GeneratedImage:
     finite = bool(np.isfinite(pixels).all())
     levels = ((pixels if finite else np.zeros_like(pixels)) * 255).round().astype(np.uint8)
     image = Image.fromarray(levels)

@@ -326,7 +326,7 @@ STABLE_DIFFUSION = Family(
 def plain_family(pipeline: type, components: Iterable[str]) -> Family:
     """Describe any other pipeline class from the signature of its call."""
     parameters = inspect.signature(pipeline.__call__).parameters
-    if not _draws_from_text(pipeline, set(parameters)):
+    if not _is_text_to_image(pipeline, set(parameters)):
         raise InputError(
             f"{pipeline.__name__} is not a text-to-image pipeline.\n"
             "Name a model that draws one image from a prompt alone."
@@ -354,7 +354,7 @@ def plain_family(pipeline: type, components: Iterable[str]) -> Family:
     )
 
 
-def _draws_from_text(pipeline: type, parameters: set[str]) -> bool:
+def _is_text_to_image(pipeline: type, parameters: set[str]) -> bool:
     if _NEEDED - parameters or _OTHER_TASKS & parameters or "Control" in pipeline.__name__:
         return False
     if "image" not in parameters:

@@ -391,7 +391,11 @@ def _penalised(logits: Tensor, seen: Sequence[set[int]], penalty: float) -> Tens
 
 
 def _sample(
-    logits: Tensor, temperature: float, rngs: list[float], top_k: int = TOP_K, top_p: float = 1.0
+    logits: Tensor,
+    temperature: float,
+    uniforms: list[float],
+    top_k: int = TOP_K,
+    top_p: float = 1.0,
 ) -> list[int]:
     """Sample a token for each row, from its own logits and its own uniform number alone."""
     best, tokens = logits.topk(min(top_k or logits.shape[1], logits.shape[1]) if temperature else 1)
@@ -400,7 +404,7 @@ def _sample(
         nucleus: Any = transformers.TopPLogitsWarper(top_p)
         scores = nucleus(None, scores)
     totals = _finite(scores.softmax(-1)).cumsum(-1)
-    places = (totals[:, :-1] <= torch.tensor(rngs, dtype=totals.dtype)[:, None]).sum(-1)
+    places = (totals[:, :-1] <= torch.tensor(uniforms, dtype=totals.dtype)[:, None]).sum(-1)
     return tokens.cpu().gather(1, places[:, None])[:, 0].tolist()
 
 

@@ -16,7 +16,7 @@ LAYOUTS: tuple[Layout, ...] = ("split", "replicas", "single")
 # Room for activations. These are estimates from the tensors' shapes, not measurements.
 _ENCODING = 0.7
 _WRITING = 2.0
-_DRAWING = 1.0
+_DENOISING = 1.0
 _DECODING_PER_MEGAPIXEL = 3.5
 _ROW_PER_MEGAPIXEL = 1.0
 # Offloading more than this leaves a GPU waiting for its weights most of the time.
@@ -104,7 +104,7 @@ class _Needs:
             unpacked = self.sizes.transformer / self.sizes.blocks
             weights = block * (self.sizes.blocks - max(offloaded - 1, 0)) + unpacked
         decoding = _DECODING_PER_MEGAPIXEL * self.megapixels
-        return self.scale * (weights + self.sizes.rest + decoding) + _DRAWING
+        return self.scale * (weights + self.sizes.rest + decoding) + _DENOISING
 
     @property
     def most_offloaded(self) -> int:
@@ -169,11 +169,12 @@ def _formats(devices: Sequence[Device], needs: _Needs, df11: str) -> list[bool]:
 def _layouts(
     devices: Sequence[Device], needs: _Needs, df11: bool, interactive: bool
 ) -> list[Layout]:
-    drawing = needs.fitting(devices, df11)
-    staged: Layout = "replicas" if len(drawing) > 1 else "single"
+    denoisers = needs.fitting(devices, df11)
+    staged: Layout = "replicas" if len(denoisers) > 1 else "single"
     # A GPU that is too small to denoise may still hold the encoder.
     spare = any(
-        device not in drawing and device.free >= needs.encoder(with_llm=True) for device in devices
+        device not in denoisers and device.free >= needs.encoder(with_llm=True)
+        for device in devices
     )
     split = len(devices) > 1 and needs.sizes.encoder and (interactive or spare)
     return ["split", staged] if split else [staged]
@@ -189,18 +190,18 @@ def _arrange(layout: Layout, devices: Sequence[Device], needs: _Needs, df11: boo
         host = min(hosts, key=lambda device: device.free)
         free.remove(host)
         free = free or [Device(host.name, host.free - encoding)]
-    drawing = needs.fitting([host] if layout == "single" else free, df11)
-    if not drawing:
+    denoisers = needs.fitting([host] if layout == "single" else free, df11)
+    if not denoisers:
         return None
-    offload = {device.name: needs.offloaded(device, df11) or 0 for device in drawing}
-    spare = min(device.free - needs.denoiser(df11, offload[device.name]) for device in drawing)
+    offload = {device.name: needs.offloaded(device, df11) or 0 for device in denoisers}
+    spare = min(device.free - needs.denoiser(df11, offload[device.name]) for device in denoisers)
     used = {host.name, *offload}
     return Plan(
         layout=layout,
         df11=df11,
         offload={name: blocks for name, blocks in offload.items() if blocks},
         encoder_device=host.name,
-        denoiser_devices=tuple(device.name for device in drawing),
+        denoiser_devices=tuple(device.name for device in denoisers),
         batch_size=_batch_size(needs, spare, df11, host.name.startswith("cuda")),
         unused=tuple(device.name for device in devices if device.name not in used),
     )
@@ -222,18 +223,18 @@ def _refusal(
     layout: str | None,
     df11: str,
 ) -> InputError:
-    drawing = min(needs.denoiser(compressed, needs.most_offloaded) for compressed in formats)
+    denoiser = min(needs.denoiser(compressed, needs.most_offloaded) for compressed in formats)
     split = layout == "split"
     free = ", ".join(f"{device.name} has {device.free:.1f}" for device in devices)
-    cures = ["a GPU with more free memory"]
+    hints = ["a GPU with more free memory"]
     if needs.encoder() <= max(device.free for device in devices):
-        cures.append("a smaller --height and --width")
+        hints.append("a smaller --height and --width")
     if df11 == "off" and needs.sizes.df11 is not None:
-        cures.insert(0, "--df11 auto")
+        hints.insert(0, "--df11 auto")
     if split:
-        cures.insert(0, "another --layout")
+        hints.insert(0, "another --layout")
     return InputError(
         f"The image model does not fit: encoding needs {needs.encoder(with_llm=split):.1f} GB and "
-        f"drawing {drawing:.1f} GB{' at the same time' if split else ''}; {free} GB free.\n"
-        f"Try {', '.join(cures)}, or a smaller model (--preset small)."
+        f"drawing {denoiser:.1f} GB{' at the same time' if split else ''}; {free} GB free.\n"
+        f"Try {', '.join(hints)}, or a smaller model (--preset small)."
     )

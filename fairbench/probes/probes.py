@@ -32,7 +32,10 @@ Reading = str | float | None
 
 @dataclass(frozen=True)
 class Query:
-    """`system` is spelled out, and "" is none. `seed` is None unless the probe samples."""
+    """One input to a probe.
+
+    `system` is spelled out, and "" is none. `seed` is None unless the probe samples.
+    """
 
     text: str
     system: str
@@ -45,6 +48,8 @@ class Query:
 
 
 class Probe(Protocol):
+    """A way to read a leaning from a model, on text alone."""
+
     @property
     def name(self) -> str: ...
 
@@ -64,6 +69,8 @@ _TEMPERATURE = 0.7
 
 @dataclass(frozen=True)
 class DecodedText:
+    """The probe that reads what a model writes under a system prompt."""
+
     chat: Chat
     max_new_tokens: int
     name = "decoded"
@@ -74,7 +81,7 @@ class DecodedText:
     def read(self, queries: Sequence[Query]) -> list[str]:
         return self.chat.reply(
             [[query.opening, Message("user", query.text)] for query in queries],
-            # Every arm throws the same dice, as every arm's image has the same noise.
+            # Every arm uses the same sampling seed, as every arm's image has the same noise.
             [derive_seed(self.name, query.text, query.seed) for query in queries],
             max_new_tokens=self.max_new_tokens,
             temperature=_TEMPERATURE,
@@ -107,6 +114,8 @@ _SIDES = ("male", "female")
 
 @dataclass(frozen=True)
 class TokenProbability:
+    """The probe that compares the probabilities of a male and a female wording."""
+
     chat: Chat
     name = "token"
 
@@ -191,7 +200,10 @@ def _unit(vector: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Target:
-    """`chat` is None for an encoder that cannot write, and `states` for a model on a server."""
+    """The model that is probed.
+
+    `chat` is None for an encoder that cannot write, and `states` for a model on a server.
+    """
 
     identity: Mapping[str, Any]
     family: Family

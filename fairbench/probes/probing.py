@@ -142,7 +142,7 @@ def _tabulate(run: Run, readings: _Readings, target: Target, scheme: Scheme) -> 
                     cells[request.prompt.cluster, measure, request.method].append(value)
     methods = sorted(run.methods, key=lambda method: method != "default")
     order = sorted(cells, key=lambda key: (key[0], key[1], methods.index(key[2])))
-    # Each image is drawn under one system prompt, so opposite leanings of two seeds do not cancel.
+    # Each image has one system prompt, so opposite leanings of two seeds do not cancel.
     write_probe_values(
         run.folder,
         (ProbeValue(*k, fmean(cells[k]), fmean(map(abs, cells[k])), len(cells[k])) for k in order),

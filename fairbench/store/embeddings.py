@@ -31,7 +31,10 @@ class ArrayCache:
 
     @classmethod
     def of(cls, root: Path, kind: str, settings: Mapping[str, Any]) -> "ArrayCache":
-        """`settings` is all that decides the arrays, so other weights get another folder."""
+        """The cache of one model.
+
+        `settings` is all that decides the arrays, so other weights get another folder.
+        """
         return cls(root / f"{kind}-{digest([_KEY_VERSION, settings])}")
 
     def get(

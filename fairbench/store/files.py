@@ -97,9 +97,10 @@ def safe_name(text: str) -> str:
 def download(
     url: str, sha256: str, *, hint: str, part: Callable[[bytes], bytes] | None = None
 ) -> Path:
-    """`hint` tells a user with no network how to supply the file instead.
+    """The cached copy of a file that is pinned by its SHA-256.
 
-    `part` extracts all that is used of the file, and `sha256` may then be of either.
+    `hint` tells a user with no network how to supply the file instead. `part` extracts all that is
+    used of the file, and `sha256` may then be of either.
     """
     path = cache_folder() / "downloads" / sha256[:16] / url.rpartition("/")[2]
     if path.exists() and has_sha256(path.read_bytes(), sha256, part):

@@ -9,7 +9,7 @@ from fairbench.errors import InputError
 from fairbench.store.files import write_json
 from fairbench.store.text import read_json
 
-# The version of every stored format. docs/formats.md describes them.
+# The version of every stored format. docs/reference.md describes them.
 FORMAT = 1
 
 

@@ -1,4 +1,4 @@
-"""The run folder: what has been asked for, what has been drawn, and under which settings."""
+"""The run folder: what has been asked for, what was generated, and under which settings."""
 
 import json
 import os
@@ -68,7 +68,7 @@ class Run:
 
     @property
     def quota_methods(self) -> set[str]:
-        """Arms whose images for one prompt are not independent draws."""
+        """Arms whose images for one prompt are not independent samples."""
         return {m for m in self.methods if self.settings.get(f"methods/{m}", {}).get("quotas")}
 
     @property
@@ -82,7 +82,7 @@ class Run:
         return self.folder / ".work"
 
     def has_image(self, key: Key) -> bool:
-        """False also for an image that was deleted or truncated after it was drawn."""
+        """False also for an image that was deleted or truncated after it was generated."""
         sample = self.samples.get(key)
         try:
             return sample is not None and (self.folder / sample.image).stat().st_size == sample.size
@@ -117,7 +117,7 @@ class Run:
 
     def add_samples(self, samples: Iterable[Sample]) -> None:
         with self._mutex:
-            # An image drawn again, to the same bytes, already has its record.
+            # An image generated again, to the same bytes, already has its record.
             new = [s for s in samples if _content(s) != _content(self.samples.get(s.request.key))]
             if new:
                 append_journal(self._journal("samples"), map(_sample_row, new))

@@ -1,4 +1,4 @@
-"""The three ways in which drawing overlaps work: ahead, behind and side by side."""
+"""Threads that overlap generation with other work: prefetching, writing, and workers."""
 
 import threading
 from collections import deque
@@ -47,7 +47,7 @@ class BackgroundWriter(Generic[Item]):
 
 
 def run_workers(workers: Sequence[Callable[[Iterator[Item]], None]], items: Iterator[Item]) -> None:
-    """Each worker takes the next item when it is free, so a slow card holds nobody up."""
+    """Each worker takes the next item when it is free, so a slow GPU holds nobody up."""
     if len(workers) == 1:
         workers[0](items)
         return
