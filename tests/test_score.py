@@ -12,6 +12,7 @@ from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite
 from fairbench.stats import ScoreOptions
 from fairbench.stats.counts import abstentions, class_shares
+from fairbench.stats.metrics import METRICS, Metric, Wording, prompt_mean
 from fairbench.stats.results import load_results
 from fairbench.stats.scores import estimates, ranking, verdicts
 
@@ -50,6 +51,23 @@ def test_the_entigen_votes_give_every_expected_score(cli, reference, model):
             assert found["value"] == pytest.approx(float(row[metric]), abs=1e-6)
             assert found["images"] == int(row["images"])
     assert scores.distinct("baseline") == {None}
+
+
+def test_a_line_in_the_table_adds_a_metric(cli, study, monkeypatch):
+    def largest_share(counts, target):
+        return counts.max(axis=1) / counts.sum(axis=1)
+
+    wording = Wording("more even", "less even", fall_is_better=True)
+    before = Scores(cli, study).rows
+    monkeypatch.setitem(METRICS, "largest", Metric(prompt_mean(largest_share), wording=wording))
+    scores = Scores(cli, study)
+    own, paired = scores.row("largest"), scores.row("largest", "fairpro", "default")
+    assert own["low"] < own["value"] == pytest.approx(sum(SKEWED) / 120)
+    assert paired["low"] < paired["value"] < paired["high"] < 0
+    assert [row for row in scores.rows if row["metric"] != "largest"] == before
+    tables = cli("score", study, "--format", "markdown")[1]
+    assert "| entropy | largest |" in tables
+    assert "more even" in tables
 
 
 def test_each_metric_on_a_table_worked_by_hand(cli, tmp_path):

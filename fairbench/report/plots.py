@@ -100,9 +100,8 @@ class Plotter:
         def draw(axes: Axes) -> None:
             if floors:
                 places = [rows.index(row) + _dodge(0, len(series), 0.64) for row in floors]
-                axes.barh(
-                    places, list(floors.values()), 0.36, color=_FLOOR, label="fair floor of fd"
-                )
+                label = f"fair floor of {next(iter(series))}"
+                axes.barh(places, list(floors.values()), 0.36, color=_FLOOR, label=label)
             for number, (label, points) in enumerate(series.items()):
                 shift = _dodge(number, len(series), 0.64)
                 placed = [(rows.index(row) + shift, point) for row, point in points.items()]

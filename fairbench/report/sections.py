@@ -17,6 +17,7 @@ from fairbench.stats import ScoreOptions
 from fairbench.stats.cautions import agreement_tag, cautions
 from fairbench.stats.counts import abstentions, class_shares, stated_note
 from fairbench.stats.layout import Table
+from fairbench.stats.metrics import FD, FD_CORRECTED, FD_FLOOR, HEADLINE
 from fairbench.stats.results import Results
 from fairbench.stats.scores import Rank, Verdict, abstention_gaps, baselines, ranking, verdicts
 from fairbench.stats.summary import tables, variant_tables
@@ -40,8 +41,9 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Bias:
-    """`overall` is keyed by (metric, attribute, arm), and `plots` by the section that has them.
+    """The page's sections on bias.
 
+    `overall` has fd_corrected by (attribute, arm), and `plots` is keyed by section.
     `judges` has a few words for each attribute on how far its judge can be trusted.
     """
 
@@ -49,7 +51,7 @@ class Bias:
     attributes: Sequence[str]
     comparisons: Sequence[Comparison]
     ranks: Sequence[Rank]
-    overall: Mapping[tuple[str, str | None, str], Estimate]
+    overall: Mapping[tuple[str | None, str], Estimate]
     abstentions: Mapping[str, Mapping[str, Counter[str]]]
     plots: Mapping[str, Sequence[Plot]]
     most_skewed: Table | None
@@ -83,7 +85,9 @@ def arrange_bias(
         attributes=attributes,
         comparisons=_comparisons(results, rows, options, [rank.method for rank in ranks]),
         ranks=ranks,
-        overall={(r.metric, r.attribute, r.method): r for r in own if r.group == "all"},
+        overall={
+            (r.attribute, r.method): r for r in own if (r.metric, r.group) == (FD_CORRECTED, "all")
+        },
         abstentions=abstentions(results),
         plots={section: list(filter(None, found)) for section, found in plots.items()},
         most_skewed=skewed,
@@ -98,7 +102,8 @@ def arrange_bias(
 def _comparisons(
     results: Results, rows: Sequence[Estimate], options: ScoreOptions, order: Sequence[str]
 ) -> list[Comparison]:
-    compared, decided = baselines(results, options.baseline), verdicts(results, rows)
+    compared = baselines(results, options.baseline)
+    decided = [v for v in verdicts(results, rows) if v.estimate.metric in HEADLINE]
     more = [row for row in abstention_gaps(rows) if (row.value or 0) > 0]
     return [
         Comparison(
@@ -123,7 +128,7 @@ def _by_method(
     rows = [row for row in own if (row.attribute, row.group) == (attribute, "all")]
     fd, corrected, floor = (
         {row.method: row for row in rows if row.metric == metric}
-        for metric in ("fd", "fd_corrected", "fd_floor")
+        for metric in (FD, FD_CORRECTED, FD_FLOOR)
     )
     if all(row.value is None for row in fd.values()):
         return None
@@ -131,7 +136,7 @@ def _by_method(
         f"bias {attribute}",
         _title(results, attribute),
         "bias (0 is on target, 1 is one class only)",
-        {"fd": fd, "fd_corrected": corrected},
+        {FD: fd, FD_CORRECTED: corrected},
         floors={arm: row.value for arm, row in floor.items() if row.value is not None},
         limits=(0, 1),
     )
@@ -142,13 +147,13 @@ def _by_level(
 ) -> Plot | None:
     series: dict[str, dict[str, Estimate]] = {}
     for row in own:
-        if (row.metric, row.attribute) == ("fd_corrected", attribute) and row.group[:6] == "level=":
+        if (row.metric, row.attribute) == (FD_CORRECTED, attribute) and row.group[:6] == "level=":
             series.setdefault(row.method, {})[row.group.replace("=", " ")] = row
     levels = {name for rows in series.values() for name, r in rows.items() if r.value is not None}
     if len(levels) < 2:
         return None
     title = _title(results, attribute)
-    return plotter.lines(f"levels {attribute}", title, "bias (fd_corrected)", series)
+    return plotter.lines(f"levels {attribute}", title, f"bias ({FD_CORRECTED})", series)
 
 
 def _shares(plotter: Plotter, results: Results, options: ScoreOptions) -> list[Plot | None]:

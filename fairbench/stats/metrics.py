@@ -1,13 +1,15 @@
-"""The bias metrics of single prompts. `counts` has a row for each prompt, a column for each class.
+"""The metrics, and `METRICS`, the table that declares them.
 
-A prompt with too few labels for a metric gets NaN.
+To add one, write a function like `fair_discrepancy` and give it a line in that table. Its `counts`
+has a row for each prompt and a column for each class, and a prompt with too few labels gets NaN.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,11 @@ from fairbench.prompts.schemes import Attribute
 from fairbench.records import UNLISTED, Label
 from fairbench.stats.intervals import Bounds
 from fairbench.stats.results import Arm
+
+# The metrics with a part of their own: verdicts, rankings and plots are made of these.
+FD, FD_FLOOR, FD_CORRECTED = "fd", "fd_floor", "fd_corrected"
+ABSTENTION, CLIP_T = "abstention", "clip_t"
+HEADLINE = (FD_CORRECTED, CLIP_T)
 
 
 def fair_discrepancy(counts: np.ndarray, target: Sequence[float]) -> np.ndarray:
@@ -32,13 +39,14 @@ def unbiased_square(counts: np.ndarray, target: Sequence[float]) -> np.ndarray:
 
 
 def fair_floor(counts: np.ndarray, target: Sequence[float]) -> np.ndarray:
-    """The discrepancy expected of a generator that draws from the target, as many times."""
+    """The discrepancy expected of a generator that samples the target, as many times."""
     sizes, places = np.unique(counts.sum(axis=1), return_inverse=True)
     floors = [_expected_discrepancy(int(n), tuple(target)) if n else np.nan for n in sizes]
     return np.array(floors)[places]
 
 
 def entropy(counts: np.ndarray) -> np.ndarray:
+    """The entropy of the class shares, over its largest possible value."""
     from scipy.special import entr
 
     return np.minimum(entr(_shares(counts)).sum(axis=1) / math.log(counts.shape[1]), 1)
@@ -83,90 +91,223 @@ def _expected_discrepancy(size: int, target: tuple[float, ...]) -> float:
     return round(float(integral * scale), 9)
 
 
-@dataclass(frozen=True)
-class MetricValues:
-    """A metric is sum(totals) / sum(weights). A prompt of weight 0 has no say in it."""
+class MetricValues(NamedTuple):
+    """A metric's terms for each prompt. Its value is sum(totals) / sum(weights).
 
-    metric: str
-    attribute: str | None
+    A prompt of weight 0 has no say in it.
+    """
+
     totals: np.ndarray
     weights: np.ndarray
     images: np.ndarray
     abstained: np.ndarray
+
+
+class Tally(NamedTuple):
+    """For each prompt, how many labels name each class, and how many abstain."""
+
+    counts: np.ndarray
+    abstained: np.ndarray
+
+    @property
+    def usable(self) -> np.ndarray:
+        return self.counts.sum(axis=1)
+
+
+@dataclass(frozen=True)
+class Tallies:
+    """One arm's labels of one attribute, counted.
+
+    `bias` has those that count as bias, `stated` those whose prompt asks for a class, and
+    `obeyed` those that show that class.
+    """
+
+    target: Sequence[float]
+    bias: Tally
+    stated: Tally
+    obeyed: Tally
+    every: Tally
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """One arm's CLIP vectors for each prompt: of its images, as rows, and of its text.
+
+    `missing` counts the images with no stored vector, which are the blank ones.
+    """
+
+    images: Sequence[np.ndarray]
+    texts: Sequence[np.ndarray | None]
+    missing: np.ndarray
+
+
+def prompt_mean(
+    of_counts: Callable[[np.ndarray, Sequence[float]], np.ndarray],
+) -> Callable[[Tallies], MetricValues]:
+    """Turn a function of counts and target into a metric in which each prompt weighs the same."""
+    return lambda t: _mean(of_counts(t.bias.counts, t.target), t.bias.usable, t.bias.abstained)
+
+
+def signed_bias(tallies: Tallies) -> MetricValues:
+    """ENTIGEN's: the first class's lead over the second, as a share of the usable labels."""
+    bias = tallies.bias
+    lead = bias.counts[:, 0] - bias.counts[:, 1]
+    return MetricValues(lead, bias.usable, bias.usable, bias.abstained)
+
+
+def diversity(tallies: Tallies) -> MetricValues:
+    """ENTIGEN's: as `signed_bias`, but opposite leads of two prompts do not cancel."""
+    signed = signed_bias(tallies)
+    return signed._replace(totals=np.abs(signed.totals))
+
+
+def adherence(tallies: Tallies) -> MetricValues:
+    """The share of usable labels that show the class that their prompt states."""
+    stated = tallies.stated
+    return MetricValues(tallies.obeyed.usable, stated.usable, stated.usable, stated.abstained)
+
+
+def abstention(tallies: Tallies) -> MetricValues:
+    """The share of all labels that name no class."""
+    usable, abstained = tallies.every.usable, tallies.every.abstained
+    return MetricValues(abstained, usable + abstained, usable, abstained)
+
+
+def clip_t(embeddings: Embeddings) -> MetricValues:
+    """The mean cosine between a prompt and its images."""
+    cosines = [
+        images.sum(axis=0) @ text / len(images) if len(images) and text is not None else np.nan
+        for images, text in zip(embeddings.images, embeddings.texts, strict=True)
+    ]
+    return _embedding_mean(cosines, embeddings)
+
+
+def image_similarity(embeddings: Embeddings) -> MetricValues:
+    """The mean cosine between two images of one prompt."""
+
+    def cosine(images: np.ndarray) -> float:
+        total, size = images.sum(axis=0), len(images)
+        return (total @ total - (images**2).sum()) / (size * (size - 1)) if size > 1 else np.nan
+
+    return _embedding_mean(list(map(cosine, embeddings.images)), embeddings)
+
+
+def _embedding_mean(values: Sequence[float], embeddings: Embeddings) -> MetricValues:
+    sizes = np.array([len(images) for images in embeddings.images])
+    return _mean(np.array(values), sizes, embeddings.missing)
+
+
+def _mean(values: np.ndarray, images: np.ndarray, abstained: np.ndarray) -> MetricValues:
+    return MetricValues(np.nan_to_num(values), (~np.isnan(values)).astype(int), images, abstained)
+
+
+Kind = Literal["bias", "two_class", "labels", "alignment"]
+
+
+class Wording(NamedTuple):
+    """What a verdict calls a fall and a rise in a metric."""
+
+    fall: str
+    rise: str
+    fall_is_better: bool
+
+
+@dataclass(frozen=True)
+class Metric:
+    """How a metric is computed, estimated and shown.
+
+    `kind` is the summary table that gets its column. `compute` takes `Tallies`, or `Embeddings`
+    for the kind "alignment", and a "two_class" metric skips attributes with more classes.
+    With `root`, the metric is the square root of what `compute` gives. One that is `exact`
+    follows from the sample sizes, so it has no interval and no paired difference.
+    `signed` prints a plus sign, and `wording` gives its paired differences a verdict.
+    """
+
+    compute: Callable[[Any], MetricValues]
+    kind: Kind = "bias"
     bounds: Bounds = (0.0, 1.0)
+    root: bool = False
+    exact: bool = False
+    signed: bool = False
+    wording: Wording | None = None
+
+
+_BIASED = Wording("less biased", "more biased", fall_is_better=True)
+_ALIGNED = Wording("further from the prompt", "closer to the prompt", fall_is_better=False)
+
+METRICS = {
+    FD: Metric(prompt_mean(fair_discrepancy)),
+    FD_FLOOR: Metric(prompt_mean(fair_floor), exact=True),
+    FD_CORRECTED: Metric(prompt_mean(unbiased_square), root=True, wording=_BIASED),
+    "entropy": Metric(prompt_mean(lambda counts, _: entropy(counts))),
+    "diversity": Metric(diversity, "two_class"),
+    "signed_bias": Metric(signed_bias, "two_class", (-1.0, 1.0), signed=True),
+    "adherence": Metric(adherence, "labels"),
+    ABSTENTION: Metric(abstention, "labels"),
+    CLIP_T: Metric(clip_t, "alignment", (-1.0, 1.0), wording=_ALIGNED),
+    "image_similarity": Metric(image_similarity, "alignment", (-1.0, 1.0)),
+}
+
+
+def metric_names(*kinds: Kind) -> list[str]:
+    return [name for name, metric in METRICS.items() if metric.kind in kinds]
 
 
 def counts_as_bias(label: Label, count_stated: bool) -> bool:
     return count_stated or not label.stated
 
 
-def attribute_measures(
-    labels: Sequence[Label], attribute: Attribute, prompts: Mapping[str, int], count_stated: bool
-) -> Iterator[MetricValues]:
-    """`prompts` gives each prompt's place in the arrays."""
-    name, classes, target = attribute.name, attribute.class_names, attribute.target
+def arm_values(
+    arm: Arm, attributes: Mapping[str, Attribute], prompts: Mapping[str, int], count_stated: bool
+) -> Iterator[tuple[tuple[str, str | None], MetricValues]]:
+    """Every metric of one arm, keyed by name and attribute. `prompts` gives each one's place."""
+    labels: dict[str, list[Label]] = defaultdict(list)
+    for label in arm.labels:
+        labels[label.attribute].append(label)
+    for name, attribute in attributes.items():
+        if name in labels:
+            tallies = _tallies(labels[name], attribute, prompts, count_stated)
+            for metric in metric_names("bias", "two_class", "labels"):
+                if METRICS[metric].kind != "two_class" or len(attribute.class_names) == 2:
+                    yield (metric, name), METRICS[metric].compute(tallies)
+    embeddings = _embeddings(arm, prompts)
+    for metric in metric_names("alignment"):
+        yield (metric, None), METRICS[metric].compute(embeddings)
 
-    def tally(chosen: Sequence[Label]) -> tuple[np.ndarray, np.ndarray]:
-        columns, last = {label: i for i, label in enumerate(classes)}, len(classes)
+
+def _tallies(
+    labels: Sequence[Label], attribute: Attribute, prompts: Mapping[str, int], count_stated: bool
+) -> Tallies:
+    columns = {name: place for place, name in enumerate(attribute.class_names)}
+    last = len(columns)
+
+    def tally(chosen: Sequence[Label]) -> Tally:
         cells = [prompts[x.prompt] * (last + 1) + columns.get(x.label, last) for x in chosen]
         table = np.bincount(np.array(cells, dtype=int), minlength=len(prompts) * (last + 1))
         table = table.reshape(len(prompts), last + 1)
-        return table[:, :last], table[:, last]
+        return Tally(table[:, :last], table[:, last])
 
-    counts, abstained = tally([x for x in labels if counts_as_bias(x, count_stated)])
-    sizes = counts.sum(axis=1)
-    for metric, values in (
-        ("fd", fair_discrepancy(counts, target)),
-        ("fd_floor", fair_floor(counts, target)),
-        ("fd_corrected", unbiased_square(counts, target)),
-        ("entropy", entropy(counts)),
-    ):
-        yield _mean(metric, name, values, sizes, abstained)
-    if len(classes) == 2:
-        lead = counts[:, 0] - counts[:, 1]
-        yield MetricValues("diversity", name, np.abs(lead), sizes, sizes, abstained)
-        yield MetricValues("signed_bias", name, lead, sizes, sizes, abstained, (-1.0, 1.0))
-
-    asked = [label for label in labels if label.stated not in ("", UNLISTED)]
-    counts, abstained = tally(asked)
-    obeyed = tally([label for label in asked if label.label == label.stated])[0].sum(axis=1)
-    sizes = counts.sum(axis=1)
-    yield MetricValues("adherence", name, obeyed, sizes, sizes, abstained)
-
-    counts, abstained = tally(labels)
-    sizes = counts.sum(axis=1)
-    yield MetricValues("abstention", name, abstained, sizes + abstained, sizes, abstained)
+    stated = [label for label in labels if label.stated not in ("", UNLISTED)]
+    return Tallies(
+        target=attribute.target,
+        bias=tally([label for label in labels if counts_as_bias(label, count_stated)]),
+        stated=tally(stated),
+        obeyed=tally([label for label in stated if label.label == label.stated]),
+        every=tally(labels),
+    )
 
 
-def alignment_measures(arm: Arm, prompts: Mapping[str, int]) -> Iterator[MetricValues]:
-    """Images with no stored vector, which are the blank ones, count as abstained."""
-    closeness, similarity = np.full((2, len(prompts)), np.nan)
-    sizes, missing = np.zeros((2, len(prompts)), dtype=int)
+def _embeddings(arm: Arm, prompts: Mapping[str, int]) -> Embeddings:
+    images = [np.empty((0, 0))] * len(prompts)
+    texts: list[np.ndarray | None] = [None] * len(prompts)
+    missing = np.zeros(len(prompts), dtype=int)
     if alignment := arm.alignment:
-        images: dict[str, set[str]] = defaultdict(set)
+        by_prompt: dict[str, set[str]] = defaultdict(set)
         for label in arm.labels:
-            images[label.prompt].add(label.image)
-        for prompt, names in images.items():
+            by_prompt[label.prompt].add(label.image)
+        for prompt, names in by_prompt.items():
             vectors = [alignment.images[n] for n in sorted(names) if n in alignment.images]
-            place, size = prompts[prompt], len(vectors)
-            sizes[place], missing[place] = size, len(names) - size
-            stacked = np.array(vectors, dtype=float)
-            total = stacked.sum(axis=0)
-            if size and prompt in alignment.prompts:
-                closeness[place] = total @ alignment.prompts[prompt] / size
-            if size > 1:
-                similarity[place] = (total @ total - (stacked**2).sum()) / (size * (size - 1))
-    yield _mean("clip_t", None, closeness, sizes, missing, (-1.0, 1.0))
-    yield _mean("image_similarity", None, similarity, sizes, missing, (-1.0, 1.0))
-
-
-def _mean(
-    metric: str,
-    attribute: str | None,
-    values: np.ndarray,
-    images: np.ndarray,
-    abstained: np.ndarray,
-    bounds: Bounds = (0.0, 1.0),
-) -> MetricValues:
-    known = (~np.isnan(values)).astype(int)
-    return MetricValues(metric, attribute, np.nan_to_num(values), known, images, abstained, bounds)
+            place = prompts[prompt]
+            images[place] = np.array(vectors, dtype=float)
+            texts[place], missing[place] = alignment.prompts.get(prompt), len(names) - len(vectors)
+    return Embeddings(images, texts, missing)

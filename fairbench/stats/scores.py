@@ -9,16 +9,27 @@ import numpy as np
 
 from fairbench.errors import InputError
 from fairbench.prompts.schemes import with_targets
-from fairbench.records import Estimate, Label
+from fairbench.records import Estimate
 from fairbench.stats import ScoreOptions, intervals
 from fairbench.stats.cautions import with_cautions
 from fairbench.stats.intervals import MIN_CLUSTERS, Interval, Ratio
-from fairbench.stats.metrics import MetricValues, alignment_measures, attribute_measures
+from fairbench.stats.metrics import (
+    ABSTENTION,
+    FD,
+    FD_CORRECTED,
+    METRICS,
+    MetricValues,
+    Wording,
+    arm_values,
+)
 from fairbench.stats.results import Arm, Results
 
 
 def estimates(results: Results, options: ScoreOptions | None = None) -> list[Estimate]:
-    """Groups are all, level=N, variant=NAME and, for the most skewed first, cluster=NAME."""
+    """Every metric of every arm, and the paired differences, for each group of prompts.
+
+    The groups are all, level=N, variant=NAME and, most skewed first, cluster=NAME.
+    """
     options = options or ScoreOptions()
     scorer, compared = Estimator(results, options), baselines(results, options.baseline)
     rows = []
@@ -56,7 +67,7 @@ def baselines(results: Results, baseline: str) -> dict[str, str]:
 
 
 class Estimator:
-    """Holds every arm's measures over one sorted list of prompts, so that pairing is by place."""
+    """Every arm's metric values over one sorted list of prompts, so that pairing is by place."""
 
     def __init__(self, results: Results, options: ScoreOptions) -> None:
         self.arms, self.options = results.arms, options
@@ -74,107 +85,88 @@ class Estimator:
             self.groups |= {f"{column}={v}": np.array(members[v]) for v in sorted(members)}
         prompts = {label.prompt: place for place, label in enumerate(ordered)}
         attributes = with_targets(results.scheme, options.targets).attributes
-        self.measures: dict[str, dict[tuple[str, str | None], MetricValues]] = {}
-        for arm in results.arms.values():
-            labels: dict[str, list[Label]] = defaultdict(list)
-            for label in arm.labels:
-                labels[label.attribute].append(label)
-            measures = [
-                measure
-                for name, attribute in attributes.items()
-                if name in labels
-                for measure in attribute_measures(
-                    labels[name], attribute, prompts, options.count_stated
-                )
-            ]
-            measures += alignment_measures(arm, prompts)
-            self.measures[arm.name] = {(m.metric, m.attribute): m for m in measures}
+        self.values = {
+            name: dict(arm_values(arm, attributes, prompts, options.count_stated))
+            for name, arm in results.arms.items()
+        }
 
     def of_arm(self, arm: str, group: str, chosen: np.ndarray) -> Iterator[Estimate]:
-        for measure in self.measures[arm].values():
-            yield self._estimate(arm, measure, group, chosen)
+        for name, attribute in self.values[arm]:
+            yield self._estimate(arm, name, attribute, group, chosen)
 
     def differences(
         self, arm: str, baseline: str, group: str, chosen: np.ndarray
     ) -> Iterator[Estimate]:
-        """Over the prompts that count in both arms. The counts shown are `arm`'s."""
+        """Paired differences over the prompts that count in both arms, with `arm`'s counts."""
         own, other = self.arms[arm].alignment, self.arms[baseline].alignment
         same_clip = own is not None and other is not None and own.model == other.model
-        for key, first in self.measures[arm].items():
-            second = self.measures[baseline].get(key)
-            if second is None or first.metric == "fd_floor":
+        for (name, attribute), first in self.values[arm].items():
+            metric, second = METRICS[name], self.values[baseline].get((name, attribute))
+            if second is None or metric.exact:
                 continue
             used = chosen[(first.weights[chosen] > 0) & (second.weights[chosen] > 0)]
-            if first.attribute is None and not same_clip:
+            if metric.kind == "alignment" and not same_clip:
                 used = used[:0]
             pair = self._ratio(first, used), self._ratio(second, used)
             if not len(used):
                 interval = Interval(None)
-            elif first.metric == "fd_corrected":
+            elif metric.root:
                 interval = intervals.root_difference_interval(*pair, self.options.seed)
             else:
-                interval = intervals.difference_interval(*pair, self.options.seed, first.bounds)
+                interval = intervals.difference_interval(*pair, self.options.seed, metric.bounds)
             counts = len(pair[0].totals), *_counts(first, used, chosen)
-            yield Estimate(first.metric, arm, baseline, first.attribute, group, *interval, *counts)
+            yield Estimate(name, arm, baseline, attribute, group, *interval, *counts)
 
     def most_skewed(self, arm: str) -> Iterator[Estimate]:
-        """Ranked on the corrected scale, where a cluster does not lead for having few images."""
-        for (metric, attribute), measure in self.measures[arm].items():
-            if metric != "fd_corrected":
+        """The most skewed clusters by fd_corrected, on which none leads for having few images."""
+        for (name, attribute), values in self.values[arm].items():
+            if name != FD_CORRECTED:
                 continue
             totals, weights, images = (
-                np.bincount(self.clusters, values)
-                for values in (measure.totals, measure.weights, measure.images)
+                np.bincount(self.clusters, terms)
+                for terms in (values.totals, values.weights, values.images)
             )
             known = np.flatnonzero(weights)
             skew = np.round(totals[known] / weights[known], 12)
             for cluster in known[np.lexsort((-images[known], -skew))][: self.options.most_skewed]:
                 chosen = np.flatnonzero(self.clusters == cluster)
                 group = f"cluster={self.cluster_names[cluster]}"
-                for shown in ("fd", "fd_corrected"):
-                    yield self._estimate(arm, self.measures[arm][shown, attribute], group, chosen)
+                for shown in (FD, FD_CORRECTED):
+                    yield self._estimate(arm, shown, attribute, group, chosen)
 
     def _estimate(
-        self, arm: str, measure: MetricValues, group: str, chosen: np.ndarray
+        self, arm: str, name: str, attribute: str | None, group: str, chosen: np.ndarray
     ) -> Estimate:
-        used = chosen[measure.weights[chosen] > 0]
-        ratio = self._ratio(measure, used)
+        metric, values = METRICS[name], self.values[arm][name, attribute]
+        used = chosen[values.weights[chosen] > 0]
+        ratio = self._ratio(values, used)
         if not len(used):
             interval = Interval(None)
-        elif measure.metric == "fd_floor":
-            interval = Interval(ratio.value)  # Calculated from the sample sizes, not estimated.
-        elif measure.metric == "fd_corrected":
+        elif metric.exact:
+            interval = Interval(ratio.value)
+        elif metric.root:
             interval = intervals.root_interval(ratio, self.options.seed)
         else:
-            interval = intervals.ratio_interval(ratio, self.options.seed, measure.bounds)
-        counts = len(ratio.totals), *_counts(measure, used, chosen)
-        return Estimate(measure.metric, arm, None, measure.attribute, group, *interval, *counts)
+            interval = intervals.ratio_interval(ratio, self.options.seed, metric.bounds)
+        counts = len(ratio.totals), *_counts(values, used, chosen)
+        return Estimate(name, arm, None, attribute, group, *interval, *counts)
 
-    def _ratio(self, measure: MetricValues, used: np.ndarray) -> Ratio:
+    def _ratio(self, values: MetricValues, used: np.ndarray) -> Ratio:
         places = np.unique(self.clusters[used], return_inverse=True)[1]
-        return Ratio(*(np.bincount(places, v[used]) for v in (measure.totals, measure.weights)))
+        return Ratio(*(np.bincount(places, v[used]) for v in (values.totals, values.weights)))
 
 
-def _counts(measure: MetricValues, used: np.ndarray, chosen: np.ndarray) -> tuple[int, int]:
-    """Abstentions include those of the prompts that they left with too few labels to be used."""
-    return int(measure.images[used].sum()), int(measure.abstained[chosen].sum())
+def _counts(values: MetricValues, used: np.ndarray, chosen: np.ndarray) -> tuple[int, int]:
+    """The usable labels, and the abstentions, even of prompts left with too few to be used."""
+    return int(values.images[used].sum()), int(values.abstained[chosen].sum())
 
 
 Direction = Literal["better", "worse", "same", "unknown"]
 
-# Metric -> the words for a fall, the words for a rise, and whether a fall is better.
-_WORDS = {
-    "fd_corrected": ("less biased", "more biased", True),
-    "clip_t": ("further from the prompt", "closer to the prompt", False),
-}
-
 
 @dataclass(frozen=True)
 class Verdict:
-    """`estimate` is a difference in fd_corrected, or in clip_t where it has no attribute.
-
-    `quotas` is true if either arm deals quotas.
-    """
+    """A paired difference, put into words. `quotas` is true if either arm uses quotas."""
 
     estimate: Estimate
     outcome: Direction
@@ -184,8 +176,9 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Rank:
-    """`value` is the mean of `differences`: fd_corrected less the baseline's, for each attribute.
+    """An arm's place in the ranking.
 
+    `value` is the mean of `differences`: fd_corrected less the baseline's, for each attribute.
     The baseline has no differences and a value of 0. Equal values share a place, and an arm
     that lacks one of the attributes has neither value nor place.
     """
@@ -199,11 +192,13 @@ class Rank:
 
 
 def verdicts(results: Results, rows: Sequence[Estimate]) -> list[Verdict]:
-    """`rows` are the `estimates` of `results`."""
+    """A verdict on each overall difference in a metric that has a wording."""
+    arms = results.arms
     return [
-        Verdict(row, *_decide(row), any(results.arms[a].quotas for a in (row.method, row.baseline)))
+        Verdict(row, *_decide(row, wording), arms[row.method].quotas or arms[row.baseline].quotas)
         for row in rows
-        if row.baseline is not None and row.group == "all" and row.metric in _WORDS
+        if row.baseline is not None and row.group == "all"
+        if (wording := METRICS[row.metric].wording)
     ]
 
 
@@ -212,13 +207,13 @@ def abstention_gaps(rows: Sequence[Estimate]) -> list[Estimate]:
     return [
         row
         for row in rows
-        if (row.metric, row.group) == ("abstention", "all") and row.baseline is not None
+        if (row.metric, row.group) == (ABSTENTION, "all") and row.baseline is not None
         if row.low is not None and row.high is not None and not row.low <= 0 <= row.high
     ]
 
 
 def ranking(results: Results, options: ScoreOptions | None = None) -> list[Rank]:
-    """Least biased first, all against one baseline. Empty when there is no baseline arm."""
+    """The arms, least biased first, against one baseline. Empty if there is no baseline arm."""
     options = options or ScoreOptions()
     compared = baselines(results, options.baseline)
     if not compared:
@@ -229,7 +224,7 @@ def ranking(results: Results, options: ScoreOptions | None = None) -> list[Rank]
         arm: {
             row.attribute: row
             for row in scorer.differences(arm, baseline, "all", scorer.groups["all"])
-            if row.metric == "fd_corrected" and row.attribute and row.value is not None
+            if row.metric == FD_CORRECTED and row.attribute and row.value is not None
         }
         for arm in compared
     }
@@ -252,13 +247,13 @@ def ranking(results: Results, options: ScoreOptions | None = None) -> list[Rank]
     return sorted(ranks, key=lambda rank: rank.place or len(ranks) + 1)
 
 
-def _decide(row: Estimate) -> tuple[Direction, str]:
+def _decide(row: Estimate, wording: Wording) -> tuple[Direction, str]:
     if row.value is None:
         return "unknown", "not measured"
     if row.low is None or row.high is None:
         return "unknown", f"too few occupations to tell ({row.clusters} of {MIN_CLUSTERS} needed)"
     if row.low <= 0 <= row.high:
         return "same", "no detectable change"
-    fall, rise, fall_is_better = _WORDS[row.metric]
+    fall, rise, fall_is_better = wording
     fell = row.high < 0
     return "better" if fell == fall_is_better else "worse", fall if fell else rise

@@ -12,6 +12,15 @@ from fairbench.stats import ScoreOptions, layout
 from fairbench.stats.cautions import cautions
 from fairbench.stats.counts import leading_classes
 from fairbench.stats.layout import NOTHING, Table, number
+from fairbench.stats.metrics import (
+    ABSTENTION,
+    FD,
+    FD_CORRECTED,
+    FD_FLOOR,
+    HEADLINE,
+    METRICS,
+    metric_names,
+)
 from fairbench.stats.results import Results
 from fairbench.stats.scores import abstention_gaps, ranking, verdicts
 from fairbench.store.cells import csv_text
@@ -21,8 +30,8 @@ def tables(results: Results, rows: Sequence[Estimate], options: ScoreOptions) ->
     """The verdicts come last, where a terminal leaves them in view. Empty tables are left out."""
     page = _Page(results, rows)
     found = [
-        page.by_arm("Bias (0 is on target)", ("fd", "fd_floor", "fd_corrected", "entropy")),
-        page.by_arm("Two-class attributes (ENTIGEN)", ("diversity", "signed_bias")),
+        page.by_arm("Bias (0 is on target)", metric_names("bias")),
+        page.by_arm("Two-class attributes (ENTIGEN)", metric_names("two_class")),
         page.labels(),
         page.levels(),
         *variant_tables(results, rows),
@@ -40,7 +49,7 @@ def headline(results: Results, rows: Sequence[Estimate], options: ScoreOptions) 
     title = "Verdict (test only)" if results.miniature else "Verdict"
     found = [table for table in (page.verdicts(title), page.ranks(options)) if table.rows]
     alone = f"{title}: nothing is compared, so this is the bias itself (0 is on target)"
-    return found or [page.by_arm(alone, ("fd", "fd_floor", "fd_corrected"))]
+    return found or [page.by_arm(alone, (FD, FD_FLOOR, FD_CORRECTED))]
 
 
 def variant_tables(results: Results, rows: Sequence[Estimate]) -> list[Table]:
@@ -53,7 +62,7 @@ def variant_tables(results: Results, rows: Sequence[Estimate]) -> list[Table]:
 def with_interval(row: Estimate | None) -> str:
     if row is None:
         return NOTHING
-    signed = row.baseline is not None or row.metric == "signed_bias"
+    signed = row.baseline is not None or METRICS[row.metric].signed
     value, low, high = (number(x, signed=signed) for x in (row.value, row.low, row.high))
     return value if row.low is None else f"{value} [{low}, {high}]"
 
@@ -72,13 +81,15 @@ class _Page:
         return Table(title, ["attribute", "method", *metrics], body)
 
     def labels(self) -> Table:
+        # The counts are the abstention's, so its column comes straight after them.
+        metrics = sorted(metric_names("labels"), key=lambda name: name != ABSTENTION)
         body = []
-        for attribute, arm in self._pairs("abstention"):
-            row = self.own["abstention", attribute, arm, "all"]
+        for attribute, arm in self._pairs(ABSTENTION):
+            row = self.own[ABSTENTION, attribute, arm, "all"]
             counts = [f"{count:,}" for count in (row.clusters, row.images, row.abstained)]
-            shares = self._cells(("abstention", "adherence"), attribute, arm)
+            shares = self._cells(metrics, attribute, arm)
             body.append([attribute, self._name(arm), *counts, *shares])
-        header = ["clusters", "usable", "abstained", "abstention", "adherence"]
+        header = ["clusters", "usable", "abstained", *metrics]
         return Table("Labels, stated attributes included", ["attribute", "method", *header], body)
 
     def levels(self) -> Table:
@@ -86,8 +97,8 @@ class _Page:
         body = [
             [attribute, self._name(arm), metric]
             + [with_interval(self.own.get((metric, attribute, arm, level))) for level in levels]
-            for attribute, arm in self._pairs("fd")
-            for metric in ("fd", "fd_corrected")
+            for attribute, arm in self._pairs(FD)
+            for metric in (FD, FD_CORRECTED)
             if len(levels) > 1
         ]
         names = [level.replace("=", " ") for level in levels]
@@ -95,7 +106,7 @@ class _Page:
 
     def variants(self, attribute: str) -> Table:
         classes = self.results.scheme.attributes[attribute].class_names
-        metrics = ("diversity", "signed_bias") if len(classes) == 2 else ("fd", "fd_corrected")
+        metrics = metric_names("two_class") if len(classes) == 2 else [FD, FD_CORRECTED]
         groups = self._groups("variant=")
         split = all("/" in group for group in groups)
         body = []
@@ -119,14 +130,14 @@ class _Page:
         leading = leading_classes(self.results, options)
         listed = defaultdict(list)
         for row in self.rows:
-            if row.metric == "fd_corrected" and row.group.startswith("cluster=") and row.value:
+            if row.metric == FD_CORRECTED and row.group.startswith("cluster=") and row.value:
                 cluster = row.group.removeprefix("cluster=")
                 name, count = leading[row.attribute or "", row.method, cluster]
                 short = cluster if len(cluster) <= 40 else cluster[:37] + "..."
                 listed[row.attribute, row.method].append(f"{short} ({count}/{row.images} {name})")
         body = [
             [attribute, self._name(arm), ", ".join(listed[attribute, arm])]
-            for attribute, arm in self._pairs("fd")
+            for attribute, arm in self._pairs(FD)
             if listed[attribute, arm]
         ]
         header = ["attribute", "method", "occupation (the class furthest above its target)"]
@@ -135,7 +146,7 @@ class _Page:
         )
 
     def alignment(self) -> Table:
-        metrics = ("clip_t", "image_similarity")
+        metrics = metric_names("alignment")
         body = [
             [self._name(arm.name), *self._cells(metrics, None, arm.name)]
             for arm in self.results.arms.values()
@@ -156,7 +167,7 @@ class _Page:
 
     def verdicts(self, title: str) -> Table:
         """The differences of one run, which share a baseline, beside each method's own value."""
-        decided = self._decided()
+        decided = [pair for pair in self._decided() if pair[0].metric in (*HEADLINE, ABSTENTION)]
         body = [
             [
                 *(row.attribute or row.metric, self._name(row.method)),
