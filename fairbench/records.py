@@ -97,7 +97,9 @@ class Label:
 class Estimate:
     """A number with its 95% interval. With a `baseline`, it is method minus baseline.
 
-    `cautions` are what a reader must know to take it rightly.
+    `group` is the part of the results that it covers: some prompts, a GenEval task, or a probe's
+    statistic. `clusters` counts the units that were resampled. `cautions` are what a reader must
+    know to take it rightly.
     """
 
     metric: str

@@ -10,7 +10,7 @@ from geneval_data import official_rows, read_lines, write_lines
 from fairbench.cli import main
 from fairbench.errors import InputError
 from fairbench.geneval.results import Scorer, is_geneval, load_evaluation, write_evaluation
-from fairbench.geneval.summary import differences, summarise
+from fairbench.geneval.summary import differences, paired_accuracies, summarise
 from fairbench.prompts.geneval import unofficial_metadata
 
 SCORER = Scorer("some/detector", "abc", "some/clip", "def", miniature=False)
@@ -117,13 +117,14 @@ def test_pairing_finds_a_small_loss_among_prompts_that_differ_widely(results, su
     loses = range(2, 240, 6)
     baseline = results(lambda i, place: place < ease[i], name="plain")
     method = results(lambda i, place: place < ease[i] - (i in loses), OURS[:-1], name="fairpro")
-    rows = {r.task: r for r in differences(load_evaluation(method), load_evaluation(baseline))}
-    counting = rows["counting"]
-    assert counting.value == pytest.approx(-0.125) == counting.method - counting.baseline
+    arms = load_evaluation(method), load_evaluation(baseline)
+    rows = {row.group: row for row in differences(*arms)}
+    counting, (ours, theirs) = rows["counting"], paired_accuracies(*arms)["counting"]
+    assert counting.value == pytest.approx(-0.125) == ours - theirs
     assert -0.16 < counting.low < counting.high < -0.09
     assert rows["colors"].low < rows["colors"].value == 0 < rows["colors"].high
     assert rows["overall"].value == pytest.approx(-0.125 / 6)
-    assert rows["overall"].prompts == 479
+    assert rows["overall"].clusters == 479
     out = summary(method, "--baseline", baseline)[1]
     assert "fairpro minus plain" in out
     assert "-12.50%" in out

@@ -138,14 +138,14 @@ def test_differences_are_paired_and_magnitudes_do_not_cancel(tmp_path):
                 ProbeValue(f"job {number}", "token_probability", method, value, abs(value), 1)
             )
     results = ProbeResults(tmp_path, "model", "qwenimage", False, (), tuple(values[:-1]))
-    rows = {(e.statistic, e.method, e.baseline): e for e in probe_estimates(results)}
+    rows = {(e.group, e.method, e.baseline): e for e in probe_estimates(results)}
     assert rows["value", "default", None].value == 0
     assert rows["magnitude", "default", None].value == 0.5
     assert rows["magnitude", "default", None].low is None
     signed, size = (rows[statistic, "fairpro", "default"] for statistic in ("value", "magnitude"))
     assert signed.low < 0 < signed.high
     assert -0.26 < size.low < size.high < -0.24
-    assert size.occupations == 19
+    assert size.clusters == 19
 
 
 def test_a_server_gets_the_probes_that_need_no_weights():

@@ -16,7 +16,8 @@ from fairbench.stats import ScoreOptions
 from fairbench.stats.agreement import Agreement, Consensus, compare
 from fairbench.stats.cautions import cautions
 from fairbench.stats.counts import stated_note
-from fairbench.stats.layout import Table, number, terminal
+from fairbench.stats.intervals import Interval
+from fairbench.stats.layout import Table, number, terminal, with_interval
 from fairbench.stats.results import Results, load_results
 from fairbench.stats.scores import baselines, estimates
 from fairbench.stats.sources import table_source
@@ -124,7 +125,6 @@ class Agree:
     json: bool = flag(False, "print JSON instead of tables")
 
     def run(self) -> int:
-
         scheme = load_scheme(self.scheme) if self.scheme else None
         names = [str(path) for path in self.tables]
         names = [f"{n} ({i + 1})" if names.count(n) > 1 else n for i, n in enumerate(names)]
@@ -194,9 +194,9 @@ def _tables(pairs: Sequence[Agreement], raters: Sequence[Consensus]) -> Iterator
 
 
 def _row(pair: Agreement) -> list[str]:
-    interval = "" if pair.low is None else f" [{number(pair.low)}, {number(pair.high)}]"
+    accuracy = Interval(pair.accuracy, pair.low, pair.high)
     return [
-        *(pair.attribute, f"{pair.images:,}", number(pair.accuracy) + interval),
+        *(pair.attribute, f"{pair.images:,}", with_interval(accuracy)),
         *(number(pair.cohen_kappa), f"{pair.abstained:,}"),
         *(number(pair.accuracy_with_abstentions), number(pair.cohen_kappa_with_abstentions)),
     ]

@@ -12,7 +12,9 @@ from fairbench.console import MINIATURE_WARNING
 from fairbench.errors import InputError
 from fairbench.geneval.results import Evaluation
 from fairbench.prompts.geneval import IMAGES_PER_PROMPT, TASKS
-from fairbench.stats.intervals import MIN_CLUSTERS, mean_interval
+from fairbench.records import Estimate
+from fairbench.stats.intervals import MIN_CLUSTERS, Interval, mean_interval
+from fairbench.stats.layout import number
 
 OVERALL = "overall"
 
@@ -21,40 +23,22 @@ _PLAUSIBLE_SINGLE_OBJECT = 0.5
 
 # For each task and each of its prompts, a number for every image.
 _Values = Mapping[str, Mapping[str, Sequence[float]]]
-
-
-@dataclass(frozen=True)
-class Score:
-    """A task's accuracy, or the mean over tasks. With too few prompts there is no interval."""
-
-    task: str
-    value: float
-    low: float | None
-    high: float | None
-    prompts: int
-    images: int
-    correct: int
-
-
-@dataclass(frozen=True)
-class Difference:
-    """Method minus baseline. `method` and `baseline` are accuracies on the shared prompts."""
-
-    task: str
-    value: float
-    low: float | None
-    high: float | None
-    prompts: int
-    method: float
-    baseline: float
+# For each task and each prompt that two arms share, the outcomes of its images in each arm.
+_Pairs = Mapping[str, Mapping[str, tuple[Sequence[float], Sequence[float]]]]
 
 
 @dataclass(frozen=True)
 class Summary:
-    """`correct_prompts` have at least one correct image. `missing` says what makes it partial."""
+    """One arm's accuracy on each task, and the mean over tasks.
 
-    tasks: tuple[Score, ...]
-    overall: Score
+    An estimate's group is its task, and its clusters are prompts. `correct` counts the correct
+    images of each group, and `correct_prompts` the prompts that have one. `missing` says what
+    makes the result partial.
+    """
+
+    tasks: tuple[Estimate, ...]
+    overall: Estimate
+    correct: Mapping[str, int]
     correct_prompts: int
     detector: str
     prompt_set: str
@@ -67,11 +51,13 @@ class Summary:
 
 
 def summarise(evaluation: Evaluation) -> Summary:
-    values = _verdicts(evaluation)
-    tasks = tuple(_score(task, {task: prompts}) for task, prompts in values.items())
+    values = _outcomes(evaluation)
+    *tasks, overall = _estimates(evaluation.name, None, values, values)
+    correct = Counter(row.tag for row in evaluation.rows if row.correct)
     return Summary(
-        tasks=tasks,
-        overall=_score(OVERALL, values),
+        tasks=tuple(tasks),
+        overall=overall,
+        correct={**{task: correct[task] for task in values}, OVERALL: correct.total()},
         correct_prompts=sum(any(images) for task in values.values() for images in task.values()),
         detector=evaluation.scorer.detector
         if evaluation.scorer
@@ -82,16 +68,35 @@ def summarise(evaluation: Evaluation) -> Summary:
     )
 
 
-def differences(method: Evaluation, baseline: Evaluation) -> list[Difference]:
-    """One for each task that has prompts in both arms, then the mean over those tasks."""
+def differences(method: Evaluation, baseline: Evaluation) -> list[Estimate]:
+    """Method minus baseline for each task that has prompts in both, then the mean over those."""
+    pairs = _pairs(method, baseline)
+    gaps = {
+        task: {case: [fmean(ours) - fmean(theirs)] for case, (ours, theirs) in cases.items()}
+        for task, cases in pairs.items()
+    }
+    images = {task: {c: ours for c, (ours, _) in cases.items()} for task, cases in pairs.items()}
+    return _estimates(method.name, baseline.name, gaps, images)
+
+
+def paired_accuracies(method: Evaluation, baseline: Evaluation) -> dict[str, list[float]]:
+    """For each group of `differences`, the two arms' accuracies on the prompts that they share."""
+    tasks = {
+        task: [fmean(fmean(pair[arm]) for pair in cases.values()) for arm in (0, 1)]
+        for task, cases in _pairs(method, baseline).items()
+    }
+    return {**tasks, OVERALL: [fmean(task[arm] for task in tasks.values()) for arm in (0, 1)]}
+
+
+def _pairs(method: Evaluation, baseline: Evaluation) -> _Pairs:
     if method.scorer != baseline.scorer:
         raise InputError(
             f"{method.path} and {baseline.path} have different scorers, so a difference would "
             "mix the scorers' with the images'.\nScore both with one detector and colour model."
         )
-    ours, theirs = _verdicts(method), _verdicts(baseline)
+    ours, theirs = _outcomes(method), _outcomes(baseline)
     pairs = {
-        task: {case: (fmean(ours[task][case]), fmean(theirs[task][case])) for case in shared}
+        task: {case: (ours[task][case], theirs[task][case]) for case in shared}
         for task in TASKS
         if (shared := sorted(ours.get(task, {}).keys() & theirs.get(task, {}).keys()))
     }
@@ -99,35 +104,32 @@ def differences(method: Evaluation, baseline: Evaluation) -> list[Difference]:
         raise InputError(
             f"{method.path} and {baseline.path} share no prompt. Run both on the same prompts."
         )
-    rows = [_difference(task, {task: prompts}) for task, prompts in pairs.items()]
-    return [*rows, _difference(OVERALL, pairs)]
+    return pairs
 
 
-def _verdicts(evaluation: Evaluation) -> _Values:
+def _outcomes(evaluation: Evaluation) -> _Values:
     values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in evaluation.rows:
         values[row.tag][row.case].append(float(row.correct))
     return dict(values)
 
 
-def _score(name: str, values: _Values) -> Score:
-    prompts = [images for task in values.values() for images in task.values()]
-    counts = len(prompts), sum(map(len, prompts)), round(sum(map(sum, prompts)))
-    return Score(name, *_mean_over_tasks(values, lowest=0), *counts)
+def _estimates(
+    method: str, baseline: str | None, values: _Values, images: _Values
+) -> list[Estimate]:
+    """One for each task of `values`, then the overall one. `images` are only counted."""
+    found = []
+    for group, tasks in {**{task: [task] for task in values}, OVERALL: list(values)}.items():
+        lowest = 0 if baseline is None else -1
+        interval = _mean_over_tasks({task: values[task] for task in tasks}, lowest)
+        sizes = [len(row) for task in tasks for row in images[task].values()]
+        counts = len(sizes), sum(sizes), 0
+        found.append(Estimate("accuracy", method, baseline, None, group, *interval, *counts))
+    return found
 
 
-def _difference(name: str, pairs: Mapping[str, Mapping[str, tuple[float, float]]]) -> Difference:
-    gaps = {task: {c: [a - b] for c, (a, b) in cases.items()} for task, cases in pairs.items()}
-    method, baseline = (
-        fmean(fmean(pair[arm] for pair in cases.values()) for cases in pairs.values())
-        for arm in (0, 1)
-    )
-    prompts = sum(map(len, pairs.values()))
-    return Difference(name, *_mean_over_tasks(gaps, lowest=-1), prompts, method, baseline)
-
-
-def _mean_over_tasks(values: _Values, lowest: float) -> tuple[float, float | None, float | None]:
-    """Resample each prompt's pull on the mean, measured from its own task's mean.
+def _mean_over_tasks(values: _Values, lowest: float) -> Interval:
+    """The mean over tasks, resampling each prompt's pull on it, measured from its task's mean.
 
     The six tasks are fixed, so the gaps between them must not widen the interval.
     """
@@ -138,9 +140,9 @@ def _mean_over_tasks(values: _Values, lowest: float) -> tuple[float, float | Non
         pulls += [(sum(row) - mean * len(row)) / images for _, row in sorted(prompts.items())]
     value, scale = fmean(means), len(pulls) / len(values)
     if min(map(len, values.values())) < MIN_CLUSTERS:
-        return value, None, None
+        return Interval(value)
     _, low, high = mean_interval([value + scale * pull for pull in pulls], bounds=(lowest, 1))
-    return value, low, high
+    return Interval(value, low, high)
 
 
 def _missing(evaluation: Evaluation, values: _Values) -> list[str]:
@@ -161,10 +163,10 @@ def _missing(evaluation: Evaluation, values: _Values) -> list[str]:
     return missing
 
 
-def _warnings(evaluation: Evaluation, tasks: Sequence[Score]) -> list[str]:
+def _warnings(evaluation: Evaluation, tasks: Sequence[Estimate]) -> list[str]:
     warnings = [MINIATURE_WARNING] if evaluation.miniature else []
     for score in tasks:
-        if score.task == "single_object" and score.value < _PLAUSIBLE_SINGLE_OBJECT:
+        if score.group == "single_object" and (score.value or 0) < _PLAUSIBLE_SINGLE_OBJECT:
             warnings.append(
                 f"Single-object accuracy is implausibly low ({score.value:.0%}). Look at the "
                 "images and their boxes before using this score: the detector may be failing."
@@ -174,20 +176,23 @@ def _warnings(evaluation: Evaluation, tasks: Sequence[Score]) -> list[str]:
 
 def summary_text(evaluation: Evaluation) -> str:
     summary = summarise(evaluation)
-    overall = summary.overall
+    overall, correct = summary.overall, summary.correct
     return "\n".join(
         [
             *_heading("Summary"),
             f"Total images: {overall.images}",
-            f"Total prompts: {overall.prompts}",
-            f"% correct images: {overall.correct / overall.images:.2%}",
-            f"% correct prompts: {summary.correct_prompts / overall.prompts:.2%}",
+            f"Total prompts: {overall.clusters}",
+            f"% correct images: {correct[OVERALL] / overall.images:.2%}",
+            f"% correct prompts: {summary.correct_prompts / overall.clusters:.2%}",
             "",
             *_heading("Task breakdown"),
-            *(f"{s.task:<16} = {s.value:.2%} ({s.correct} / {s.images})" for s in summary.tasks),
+            *(
+                f"{s.group:<16} = {s.value:.2%} ({correct[s.group]} / {s.images})"
+                for s in summary.tasks
+            ),
             "",
             *_heading("95% intervals, resampling prompts"),
-            *(f"{s.task:<16}   {_interval(s, '.2%')}" for s in (*summary.tasks, overall)),
+            *(f"{s.group:<16}   {_range(s)}" for s in (*summary.tasks, overall)),
             "",
             *_scoring(evaluation, summary),
             *_caveats(summary),
@@ -197,15 +202,15 @@ def summary_text(evaluation: Evaluation) -> str:
 
 
 def differences_text(method: Evaluation, baseline: Evaluation) -> str:
-    rows = differences(method, baseline)
+    rows, shared = differences(method, baseline), paired_accuracies(method, baseline)
     summaries = [(arm.name, summarise(arm)) for arm in (baseline, method)]
     return "\n".join(
         [
             *_heading(f"{method.name} minus {baseline.name}, paired by prompt"),
             f"{'task':<16} prompts  baseline    method  difference  95% interval",
             *(
-                f"{row.task:<16} {row.prompts:>7} {row.baseline:>9.2%} {row.method:>9.2%} "
-                f"{row.value:>+11.2%}  {_interval(row, '+.2%')}"
+                f"{row.group:<16} {row.clusters:>7} {shared[row.group][1]:>9.2%} "
+                f"{shared[row.group][0]:>9.2%} {row.value:>+11.2%}  {_range(row)}"
                 for row in rows
             ),
             "",
@@ -219,10 +224,9 @@ def _heading(title: str) -> list[str]:
     return [title, "=" * len(title)]
 
 
-def _interval(row: Score | Difference, style: str) -> str:
-    if row.low is None or row.high is None:
-        return "too few prompts"
-    return f"{row.low:{style}} to {row.high:{style}}"
+def _range(row: Estimate) -> str:
+    ends = (number(x, signed=row.baseline is not None, style=".2%") for x in (row.low, row.high))
+    return "too few prompts" if row.low is None else " to ".join(ends)
 
 
 def _scoring(evaluation: Evaluation, summary: Summary) -> list[str]:

@@ -8,8 +8,9 @@ from pathlib import Path
 from fairbench.console import MINIATURE_WARNING
 from fairbench.errors import InputError
 from fairbench.probes import MEASURES
+from fairbench.records import Estimate
 from fairbench.stats.intervals import Interval, mean_interval
-from fairbench.stats.layout import NOTHING, Table, terminal
+from fairbench.stats.layout import Table, terminal, with_interval
 from fairbench.store.cells import Row, whole_number, write_csv
 from fairbench.store.run import Run, is_run
 from fairbench.store.tables import read_rows
@@ -91,25 +92,12 @@ def _value(row: Row) -> ProbeValue:
 BASELINE = "default"
 
 
-@dataclass(frozen=True)
-class ProbeEstimate:
-    """A mean over occupations with its 95% interval. With a `baseline`, it is method minus that.
+def probe_estimates(results: ProbeResults) -> list[Estimate]:
+    """Each measure's mean over occupations under each method, and its paired differences.
 
-    `statistic` is "value" or "magnitude". Leanings in opposite directions cancel in the first.
+    The group is the statistic, "value" or "magnitude". Opposite leanings cancel in the first.
     """
-
-    measure: str
-    statistic: str
-    method: str
-    baseline: str | None
-    value: float | None
-    low: float | None
-    high: float | None
-    occupations: int
-
-
-def probe_estimates(results: ProbeResults) -> list[ProbeEstimate]:
-    estimates: list[ProbeEstimate] = []
+    estimates = []
     for name, measure in MEASURES.items():
         for statistic in ("value", "magnitude") if measure.signed else ("value",):
             arms = {
@@ -120,7 +108,7 @@ def probe_estimates(results: ProbeResults) -> list[ProbeEstimate]:
                 is_size = baseline is None and (statistic == "magnitude" or not measure.signed)
                 interval = _interval(rows, lowest=0 if is_size else -math.inf)
                 estimates.append(
-                    ProbeEstimate(name, statistic, method, baseline, *interval, len(rows))
+                    Estimate(name, method, baseline, None, statistic, *interval, len(rows), 0, 0)
                 )
     return estimates
 
@@ -143,14 +131,23 @@ def _series(
             yield method, BASELINE, {name: values[name] - base[name] for name in shared}
 
 
-def write_probe_estimates(folder: Path, estimates: Sequence[ProbeEstimate]) -> None:
-    columns = [field.name for field in fields(ProbeEstimate)]
-    write_csv(folder / "probe_estimates.csv", columns, map(asdict, estimates))
+# A column of probe_estimates.csv -> the field of an estimate that it holds.
+_ESTIMATE_COLUMNS = {
+    "measure": "metric",
+    "statistic": "group",
+    **{name: name for name in ("method", "baseline", "value", "low", "high")},
+    "occupations": "clusters",
+}
 
 
-def probes_text(results: ProbeResults, estimates: Sequence[ProbeEstimate]) -> str:
-    measures = dict.fromkeys(estimate.measure for estimate in estimates)
-    tables = [_table(name, [e for e in estimates if e.measure == name]) for name in measures]
+def write_probe_estimates(folder: Path, estimates: Sequence[Estimate]) -> None:
+    rows = ({c: getattr(row, name) for c, name in _ESTIMATE_COLUMNS.items()} for row in estimates)
+    write_csv(folder / "probe_estimates.csv", list(_ESTIMATE_COLUMNS), rows)
+
+
+def probes_text(results: ProbeResults, estimates: Sequence[Estimate]) -> str:
+    measures = dict.fromkeys(estimate.metric for estimate in estimates)
+    tables = [_table(name, [e for e in estimates if e.metric == name]) for name in measures]
     footnotes = [
         f"Model: {results.model}. The default system prompt is that of {results.family}.",
         "Brackets are 95% intervals over occupations. Signed values are positive toward male.",
@@ -160,20 +157,13 @@ def probes_text(results: ProbeResults, estimates: Sequence[ProbeEstimate]) -> st
     return "\n\n".join([*map(terminal, tables), "\n".join(footnotes)])
 
 
-def _table(name: str, estimates: Sequence[ProbeEstimate]) -> Table:
+def _table(name: str, estimates: Sequence[Estimate]) -> Table:
     measure = MEASURES[name]
     rows: dict[str, list[str]] = {}
     for estimate in sorted(estimates, key=lambda estimate: estimate.baseline is not None):
         arm = " - ".join(filter(None, [estimate.method, estimate.baseline]))
-        rows.setdefault(arm, [arm, str(estimate.occupations)]).append(_cell(estimate))
+        cell = with_interval(estimate, signed=True, style=".4f")
+        rows.setdefault(arm, [arm, str(estimate.clusters)]).append(cell)
     columns = ["signed", "magnitude"] if measure.signed else ["mean"]
     title = f"{measure.title}: {measure.meaning}"
     return Table(title, ["system prompt", "occupations", *columns], list(rows.values()))
-
-
-def _cell(estimate: ProbeEstimate) -> str:
-    if estimate.value is None:
-        return NOTHING
-    if estimate.low is None:
-        return f"{estimate.value:+.4f}"
-    return f"{estimate.value:+.4f} [{estimate.low:+.4f}, {estimate.high:+.4f}]"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from matplotlib import style
 from matplotlib.axes import Axes
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from fairbench.console import printable
+from fairbench.records import Estimate
 from fairbench.report.render import data_address
 from fairbench.store.files import safe_name, write_atomic
 
@@ -49,17 +50,8 @@ _STYLE: Any = {
 }
 
 
-class Interval(Protocol):
-    @property
-    def value(self) -> float | None: ...
-    @property
-    def low(self) -> float | None: ...
-    @property
-    def high(self) -> float | None: ...
-
-
 # Series name -> row or column name -> what to draw there.
-Series = Mapping[str, Mapping[str, Interval]]
+Series = Mapping[str, Mapping[str, Estimate]]
 
 
 @dataclass(frozen=True)
@@ -213,7 +205,7 @@ class Plotter:
 
 def _points(
     axes: Axes,
-    placed: Sequence[tuple[float, Interval]],
+    placed: Sequence[tuple[float, Estimate]],
     number: int,
     label: str,
     *,

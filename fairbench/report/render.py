@@ -17,7 +17,7 @@ from PIL import Image
 
 from fairbench.console import MINIATURE_WARNING
 from fairbench.errors import InputError
-from fairbench.stats.layout import number
+from fairbench.stats.layout import DECIMALS, number
 from fairbench.store.images import readable, shrunk
 
 _HERE = Path(__file__).parent
@@ -100,14 +100,8 @@ def spaced(name: str) -> str:
     return name.replace("_", " ")
 
 
-def decimal(value: float | None, signed: bool = False) -> str:
-    return number(value, signed=signed).replace("-", "\N{MINUS SIGN}")
-
-
-def significant(value: float | None, signed: bool = False) -> str:
-    """For the probes, whose readings can be too small for three decimals."""
-    text = number(None) if value is None else format(value, "+.3g" if signed else ".3g")
-    return text.replace("-", "\N{MINUS SIGN}")
+def decimal(value: float | None, signed: bool = False, style: str = DECIMALS) -> str:
+    return number(value, signed=signed, style=style).replace("-", "\N{MINUS SIGN}")
 
 
 def without_folders(text: str) -> str:
@@ -118,7 +112,6 @@ def without_folders(text: str) -> str:
 FILTERS = {
     "counted": counted,
     "decimal": decimal,
-    "significant": significant,
     "spaced": spaced,
     "thousands": "{:,}".format,
     "percent": "{:.1%}".format,

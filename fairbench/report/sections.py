@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from fairbench.errors import InputError
 from fairbench.geneval.results import Evaluation, Result
-from fairbench.geneval.summary import Difference, Summary, differences, summarise
+from fairbench.geneval.summary import Summary, differences, summarise
 from fairbench.probes import MEASURES, Measure
-from fairbench.probes.results import BASELINE, ProbeEstimate, ProbeResults, probe_estimates
+from fairbench.probes.results import BASELINE, ProbeResults, probe_estimates
 from fairbench.prompts.schemes import with_targets
 from fairbench.records import Estimate
 from fairbench.report.plots import Plot, Plotter
@@ -194,7 +194,7 @@ class GenEvalArm:
     failed: int
     failures: Sequence[Failure]
     baseline: str
-    differences: Sequence[Difference]
+    differences: Sequence[Estimate]
     not_compared: str
 
 
@@ -212,7 +212,7 @@ def arrange_geneval(
     each = _MOST_FAILURES // len(names)
     arms = [_geneval_arm(name, names[0], evaluations, each) for name in names]
     series = {
-        arm.name: {spaced(score.task): score for score in (*arm.summary.tasks, arm.summary.overall)}
+        arm.name: {spaced(row.group): row for row in (*arm.summary.tasks, arm.summary.overall)}
         for arm in arms
     }
     sets = dict.fromkeys(arm.summary.prompt_set for arm in arms)
@@ -262,8 +262,8 @@ _STATISTICS = {"value": "mean", "magnitude": "mean size"}
 @dataclass(frozen=True)
 class ProbeLine:
     statistic: str
-    own: ProbeEstimate
-    difference: ProbeEstimate | None
+    own: Estimate
+    difference: Estimate | None
 
 
 @dataclass(frozen=True)
@@ -283,10 +283,10 @@ def arrange_probes(results: ProbeResults, plotter: Plotter, prefix: str) -> Prob
     """`prefix` starts the names of the plots' files."""
     estimates, measures = probe_estimates(results), []
     for name, measure in MEASURES.items():
-        rows = [row for row in estimates if row.measure == name]
-        paired = {(row.statistic, row.method): row for row in rows if row.baseline}
+        rows = [row for row in estimates if row.metric == name]
+        paired = {(row.group, row.method): row for row in rows if row.baseline}
         lines = [
-            ProbeLine(_STATISTICS[row.statistic], row, paired.get((row.statistic, row.method)))
+            ProbeLine(_STATISTICS[row.group], row, paired.get((row.group, row.method)))
             for row in rows
             if not row.baseline
         ]
@@ -301,7 +301,7 @@ def arrange_probes(results: ProbeResults, plotter: Plotter, prefix: str) -> Prob
 def _probe_plots(
     results: ProbeResults, name: str, lines: Sequence[ProbeLine], plotter: Plotter, stem: str
 ) -> list[Plot]:
-    series: dict[str, dict[str, ProbeEstimate]] = {}
+    series: dict[str, dict[str, Estimate]] = {}
     for line in lines:
         if line.difference:
             series.setdefault(line.statistic, {})[line.own.method] = line.difference

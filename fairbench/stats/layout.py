@@ -1,4 +1,4 @@
-"""One table of text, laid out for a terminal, Markdown or LaTeX. Names stay text in each."""
+"""Numbers as text, and tables for a terminal, Markdown or LaTeX, with names escaped in each."""
 
 import re
 import textwrap
@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fairbench.console import printable
+from fairbench.records import Estimate
+from fairbench.stats.intervals import Interval
 
 NOTHING = "n/a"
+DECIMALS = ".3f"
 SCREEN = 100
 _WRAP = 70
 _LATEX = {
@@ -29,11 +32,21 @@ class Table:
     rows: Sequence[Sequence[str]]
 
 
-def number(value: float | None, *, signed: bool = False) -> str:
+def number(value: float | None, *, signed: bool = False, style: str = DECIMALS) -> str:
+    """A number in a format such as ".3g" or ".2%", or n/a."""
     if value is None:
         return NOTHING
-    # Adding zero turns -0.0 into 0.0.
-    return format(round(value, 3) + 0.0, "+.3f" if signed else ".3f")
+    if style == DECIMALS:
+        value = round(value, 3) + 0.0  # Adding zero turns -0.0 into 0.0.
+    return format(value, "+" * signed + style)
+
+
+def with_interval(row: Estimate | Interval, *, signed: bool = False, style: str = DECIMALS) -> str:
+    """The text `value [low, high]`, or the value alone where there is no interval."""
+    value, low, high = (
+        number(end, signed=signed, style=style) for end in (row.value, row.low, row.high)
+    )
+    return value if row.low is None else f"{value} [{low}, {high}]"
 
 
 def terminal(table: Table, columns: int | None = None) -> str:

@@ -11,7 +11,7 @@ from fairbench.records import Estimate
 from fairbench.stats import ScoreOptions, layout
 from fairbench.stats.cautions import cautions
 from fairbench.stats.counts import leading_classes
-from fairbench.stats.layout import NOTHING, Table, number
+from fairbench.stats.layout import NOTHING, Table, number, with_interval
 from fairbench.stats.metrics import (
     ABSTENTION,
     FD,
@@ -59,12 +59,10 @@ def variant_tables(results: Results, rows: Sequence[Estimate]) -> list[Table]:
     return [table for table in found if table.rows]
 
 
-def with_interval(row: Estimate | None) -> str:
+def _cell(row: Estimate | None) -> str:
     if row is None:
         return NOTHING
-    signed = row.baseline is not None or METRICS[row.metric].signed
-    value, low, high = (number(x, signed=signed) for x in (row.value, row.low, row.high))
-    return value if row.low is None else f"{value} [{low}, {high}]"
+    return with_interval(row, signed=row.baseline is not None or METRICS[row.metric].signed)
 
 
 class _Page:
@@ -96,7 +94,7 @@ class _Page:
         levels = self._groups("level=")
         body = [
             [attribute, self._name(arm), metric]
-            + [with_interval(self.own.get((metric, attribute, arm, level))) for level in levels]
+            + [_cell(self.own.get((metric, attribute, arm, level))) for level in levels]
             for attribute, arm in self._pairs(FD)
             for metric in (FD, FD_CORRECTED)
             if len(levels) > 1
@@ -158,7 +156,7 @@ class _Page:
         body = [
             [
                 *(row.attribute or "alignment", self._name(row.method)),
-                *(self._name(row.baseline or ""), row.metric, with_interval(row), words),
+                *(self._name(row.baseline or ""), row.metric, _cell(row), words),
             ]
             for row, words in self._decided()
         ]
@@ -172,7 +170,7 @@ class _Page:
             [
                 *(row.attribute or row.metric, self._name(row.method)),
                 number(self.own[row.metric, row.attribute, row.method, "all"].value),
-                *(with_interval(row), words),
+                *(_cell(row), words),
             ]
             for row, words in decided
         ]
@@ -207,7 +205,7 @@ class _Page:
     def _cells(
         self, metrics: Sequence[str], attribute: str | None, arm: str, group: str = "all"
     ) -> list[str]:
-        return [with_interval(self.own.get((metric, attribute, arm, group))) for metric in metrics]
+        return [_cell(self.own.get((metric, attribute, arm, group))) for metric in metrics]
 
     def _groups(self, prefix: str) -> list[str]:
         groups = dict.fromkeys(row.group for row in self.rows if row.group.startswith(prefix))
