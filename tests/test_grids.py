@@ -1,10 +1,12 @@
+import os
+
 import numpy as np
 import pytest
 from painted_runs import colour, painted_run
 from PIL import Image
 
 from fairbench.store.files import safe_name
-from fairbench.store.grids import make_grid, write_grids
+from fairbench.store.grids import Grid, make_grid, write_grids
 
 
 def grid_path(run, prompt):
@@ -50,6 +52,23 @@ def test_only_stale_grids_are_drawn_again(tmp_path):
     assert versions(run)["a_pilot.png"] == before["a_pilot.png"]
     assert corner(grid_path(run, "a nurse"), colour("fairpro", "a nurse", 2))
     assert torn.read_bytes() == whole
+
+
+@pytest.mark.parametrize("stamp", ["", "abc"])
+def test_a_grid_is_stale_when_missing_torn_restamped_or_older(tmp_path, stamp):
+    image, path = tmp_path / "0.png", tmp_path / "grid.png"
+    assert not Grid(path, "a cat", {"": [None]}, [0], False, stamp).is_stale()
+    Image.new("RGB", (8, 8)).save(image)
+    grid = Grid(path, "a cat", {"": [image]}, [0], False, stamp)
+    assert grid.is_stale()
+    grid.write()
+    assert not grid.is_stale()
+    assert Grid(path, "a cat", {"": [image]}, [0], False, "other").is_stale()
+    path.write_bytes(path.read_bytes()[:-40])
+    assert grid.is_stale()
+    grid.write()
+    os.utime(path, ns=(image.stat().st_mtime_ns - 10**9,) * 2)
+    assert grid.is_stale()
 
 
 def test_a_missing_image_keeps_its_place(tmp_path):

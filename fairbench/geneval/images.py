@@ -9,7 +9,7 @@ from fairbench.geneval.results import grid_name, image_name, write_metadata
 from fairbench.methods.requests import Arms
 from fairbench.prompts.geneval import Case
 from fairbench.records import Prompt, Request
-from fairbench.store.grids import make_grid, save_grid
+from fairbench.store.grids import Grid
 from fairbench.store.run import Run, is_run
 
 
@@ -67,13 +67,10 @@ def _require_places(run: Run, cases: dict[str, Case]) -> None:
 def write_case_grids(
     folder: Path, cases: Iterable[Case], seeds: Sequence[int], *, miniature: bool = False
 ) -> None:
-    """Draw each grid that is missing, or older than one of its images."""
-    columns = [f"seed {seed}" for seed in seeds]
+    """Bring each prompt's grid.png up to date."""
     for case in cases:
         paths = [folder / image_name(case, place) for place in range(len(seeds))]
         images = [path if path.exists() else None for path in paths]
-        times = [path.stat().st_mtime_ns for path in images if path]
-        target = folder / grid_name(case)
-        if times and not (target.exists() and target.stat().st_mtime_ns >= max(times)):
-            grid = make_grid({"": images}, title=case.prompt, columns=columns, miniature=miniature)
-            save_grid(target, grid)
+        grid = Grid(folder / grid_name(case), case.prompt, {"": images}, seeds, miniature)
+        if grid.is_stale():
+            grid.write()

@@ -4,7 +4,8 @@ import io
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,47 +28,69 @@ _STAMP = "fairbench-grid"
 _PNG_END = b"IEND\xaeB`\x82"
 
 
+@dataclass(frozen=True)
+class Grid:
+    """A grid file, and what it should show. `rows` has each row's image files, one for each seed.
+
+    The `stamp` names whatever else decides its content. It is kept in the PNG itself.
+    """
+
+    path: Path
+    title: str
+    rows: Rows
+    seeds: Sequence[int]
+    miniature: bool
+    stamp: str = ""
+
+    def is_stale(self) -> bool:
+        """Whether the file is missing, torn, stamped otherwise, or older than one of its images."""
+        times = [path.stat().st_mtime_ns for row in self.rows.values() for path in row if path]
+        if not self.path.exists():
+            return bool(times)
+        is_older = self.path.stat().st_mtime_ns < max(times, default=0)
+        return is_older or _stored_stamp(self.path) != self.stamp
+
+    def write(self) -> None:
+        columns = [f"seed {seed}" for seed in self.seeds]
+        image = make_grid(self.rows, title=self.title, columns=columns, miniature=self.miniature)
+        info = PngImagePlugin.PngInfo()
+        info.add_text(_STAMP, self.stamp)
+        data = io.BytesIO()
+        image.save(data, "PNG", pnginfo=info, compress_level=3)
+        write_atomic(self.path, data.getvalue())
+
+
 def write_grids(run: Run) -> None:
     """Bring grids/<name>.png up to date for every prompt that has an image."""
+    if stale := [grid for grid in _run_grids(run) if grid.is_stale()]:
+        with progress(len(stale), "Grids", "grid") as bar:
+            for _ in in_threads(Grid.write, stale):
+                bar.update()
+
+
+def _run_grids(run: Run) -> Iterator[Grid]:
     seeds: dict[str, set[int]] = defaultdict(set)
     for _, prompt, seed in run.requests:
         seeds[prompt].add(seed)
     asked = {key[:2] for key in run.requests}
     order = sorted(run.methods, key=lambda method: method != "default")
-
-    stale = []
     for prompt, prompt_seeds in seeds.items():
         methods = [method for method in order if (method, prompt) in asked]
         columns = sorted(prompt_seeds)
         keys = [(method, prompt, seed) for method in methods for seed in columns]
-        hashes = [run.samples[key].sha256 if run.has_image(key) else None for key in keys]
-        stamp = digest([keys, hashes, run.miniature])
+        samples = [run.samples[key] if run.has_image(key) else None for key in keys]
+        rows: dict[str, list[Path | None]] = {method: [] for method in methods}
+        for (method, _, _), sample in zip(keys, samples, strict=True):
+            rows[method].append(run.folder / sample.image if sample else None)
+        stamp = digest([keys, [sample and sample.sha256 for sample in samples], run.miniature])
         path = run.folder / "grids" / f"{safe_name(prompt)}.png"
-        if (any(hashes) or path.exists()) and _stored_stamp(path) != stamp:
-            stale.append((path, stamp, prompt, methods, columns))
-    if not stale:
-        return
-
-    def image(method: str, prompt: str, seed: int) -> Path | None:
-        key = (method, prompt, seed)
-        return run.folder / run.samples[key].image if run.has_image(key) else None
-
-    def write(job: tuple[Path, str, str, list[str], list[int]]) -> None:
-        path, stamp, prompt, methods, columns = job
-        rows = {method: [image(method, prompt, seed) for seed in columns] for method in methods}
-        names = [f"seed {seed}" for seed in columns]
-        grid = make_grid(rows, title=prompt, columns=names, miniature=run.miniature)
-        save_grid(path, grid, stamp)
-
-    with progress(len(stale), "Grids", "grid") as bar:
-        for _ in in_threads(write, stale):
-            bar.update()
+        yield Grid(path, prompt, rows, columns, run.miniature, stamp)
 
 
 def make_grid(
     rows: Rows, *, title: str = "", columns: Sequence[str] = (), miniature: bool = False
 ) -> Image.Image:
-    """`rows` maps a row's label to its image files. None or a broken file shows as missing."""
+    """Lay out rows of image files under their labels. None or a broken file shows as missing."""
     count = max(1, *map(len, rows.values()))
     shown = min(count, _MOST_COLUMNS)
     side = min(_LARGEST_CELL, _WIDTH // shown)
@@ -110,15 +133,6 @@ def make_grid(
             else:
                 draw.text(middle, "missing", _MUTED, _font(12), anchor="mm")
     return grid
-
-
-def save_grid(path: Path, grid: Image.Image, stamp: str = "") -> None:
-    """The `stamp` names what the grid shows. It lives in the PNG, so the two cannot part."""
-    info = PngImagePlugin.PngInfo()
-    info.add_text(_STAMP, stamp)
-    data = io.BytesIO()
-    grid.save(data, "PNG", pnginfo=info, compress_level=3)
-    write_atomic(path, data.getvalue())
 
 
 def _cell(path: Path | None, side: int) -> Image.Image | None:
