@@ -12,6 +12,7 @@ from fairbench.errors import InputError
 from fairbench.geneval.results import Scorer, is_geneval, load_evaluation, write_evaluation
 from fairbench.geneval.summary import differences, paired_accuracies, summarise
 from fairbench.prompts.geneval import unofficial_metadata
+from fairbench.report.sections import geneval_image
 
 SCORER = Scorer("some/detector", "abc", "some/clip", "def", miniature=False)
 OURS = unofficial_metadata(0)
@@ -171,9 +172,9 @@ def test_results_are_recognised_and_find_their_images_only_inside_the_folder(res
     image.parent.mkdir(parents=True)
     image.touch()
     evaluation = load_evaluation(path.parent)
-    assert [evaluation.image(row) for row in evaluation.rows[:2]] == [image, None]
+    assert [geneval_image(evaluation, row) for row in evaluation.rows[:2]] == [image, None]
     for outside in ("../prompts.jsonl", str(tmp_path / "prompts.jsonl")):
-        assert evaluation.image(replace(evaluation.rows[0], filename=outside)) is None
+        assert geneval_image(evaluation, replace(evaluation.rows[0], filename=outside)) is None
 
 
 def test_the_script_runs_from_anywhere_without_torch(results, tmp_path):

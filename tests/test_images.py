@@ -7,7 +7,7 @@ from noise_images import noise, save
 from PIL import Image
 
 from fairbench.errors import InputError
-from fairbench.store.images import UnreadableImage, image_sha256, is_blank, open_image
+from fairbench.store.images import ImageFinder, UnreadableImage, image_sha256, is_blank, open_image
 
 GREY = np.tile(np.arange(0, 256, 4, dtype=np.uint8), (32, 1))
 
@@ -67,3 +67,31 @@ def test_only_one_flat_colour_is_blank(tmp_path):
     assert is_blank(Image.new("RGB", (8, 8)))
     assert is_blank(open_image(save(Image.new("RGB", (50, 50), "teal"), tmp_path / "a.jpg")))
     assert not is_blank(noise(0).point(lambda level: level // 16))
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "expected"),
+    [
+        ("x\\a.png", {}, ["x/a.png"]),
+        ("b.png", {}, ["images/b.png"]),
+        ("../out.png", {}, ["../out.png"]),
+        ("../out.png", {"confined": True, "moved": True}, []),
+        ("{tmp}/out.png", {"confined": True}, []),
+        ("a.png", {}, []),
+        ("a.png", {"search": True}, ["x/a.png"]),
+        ("b.png", {"search": True}, ["images/b.png", "x/b.png"]),
+        ("/old/0/samples/0.png", {}, []),
+        ("/old/0/samples/0.png", {"confined": True, "moved": True}, ["0/samples/0.png"]),
+        ("a\0.png", {}, []),
+        pytest.param("a" * 5000, {"moved": True, "search": True}, [], id="too long"),
+        ("", {"moved": True}, []),
+    ],
+)
+def test_a_cell_finds_its_file_only_where_it_may_look(tmp_path, cell, options, expected):
+    folder = tmp_path / "set"
+    for name in ("x/a.png", "x/b.png", "images/b.png", "0/samples/0.png", "../out.png"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    finder, cell = ImageFinder(folder, **options), cell.format(tmp=tmp_path)
+    assert finder.matches(cell) == [folder / name for name in expected]
+    assert finder.find(cell) == (folder / expected[0] if len(expected) == 1 else None)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from fairbench.prompts.suites import describe
 from fairbench.records import Prompt, Sample
 from fairbench.store import limits
 from fairbench.store.cells import Row, canonical, whole_number
-from fairbench.store.images import SUFFIXES
+from fairbench.store.images import SUFFIXES, ImageFinder, image_names
 from fairbench.store.run import Run
 from fairbench.store.tables import iter_rows, read_rows
 
@@ -81,8 +81,6 @@ def find_image_set(path: Path, scheme: Scheme) -> ImageSet:
 _METHODS = ("default", "none", "fixed", "fairpro", "entigen", "faircot", "balanced", "baseline")
 # Names that say nothing about a prompt or a method.
 _GENERIC = re.compile(r"(image|img|sample|seed|out|output|result|photo|picture|comfyui)s?", re.I)
-_NOT_SAMPLES = ("grids", "plots", "embeddings", "__MACOSX")
-_GRID = re.compile(r"grid([_-]\d+)?|.*[_-]grid", re.IGNORECASE)
 _NUMBERED = re.compile(r"(?:(.*?)[_-](?:seed[_-]?)?|seed)??([0-9]{1,18})_?", re.DOTALL)
 # FairPro's generate.py cuts a prompt to this many characters for its file name.
 _CUT_AT = 50
@@ -112,30 +110,6 @@ def folder_images(root: Path, scheme: Scheme) -> list[ListedImage]:
         ListedImage(file.name, root / file.name, prompts[text], method, file.seed)
         for file, (method, text) in zip(files, places, strict=True)
     ]
-
-
-def image_names(root: Path) -> Iterator[str]:
-    """Every image under `root` but grids and hidden files, as POSIX paths relative to it."""
-    seen = set()
-
-    def refuse(error: OSError) -> None:
-        raise error
-
-    for parent, folders, files in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(f for f in folders if f[0] != "." and f not in _NOT_SAMPLES)
-        for path in sorted(Path(parent, file) for file in files if file[0] != "."):
-            if path.suffix.lower() in SUFFIXES and not _GRID.fullmatch(path.stem):
-                yield _storable(path.relative_to(root).as_posix(), root)
-
-
-def _storable(name: str, root: Path) -> str:
-    if re.search("[\ud800-\udfff]", name):
-        raise InputError(f"{root}: the name {name!a} is not UTF-8. Rename the file.")
-    return name
 
 
 def _parse(name: str) -> _File:
@@ -251,9 +225,8 @@ def table_images(path: Path, scheme: Scheme) -> list[ListedImage]:
 
 def _listed_file(row: Row, root: Path) -> tuple[str, Path]:
     cell = row.cells["image"].replace("\\", "/")
-    for path in (root / cell, root / "images" / cell):
-        if os.path.isfile(path):  # noqa: PTH113  Unlike Path's, False for an impossible name.
-            return Path(os.path.relpath(path, root)).as_posix(), path
+    if path := ImageFinder(root).find(cell):
+        return Path(os.path.relpath(path, root)).as_posix(), path
     raise InputError(
         f"{row.where}: there is no file {cell[:100]!r} in {root.resolve()}.\n"
         "Give a path from the table's folder, or leave the cell empty if no image was drawn."

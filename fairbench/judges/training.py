@@ -1,8 +1,6 @@
 """Fitting a judge to a label table, and measuring it on images that it has not seen."""
 
-import os
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +13,6 @@ from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.judges.image_sets import image_names
 from fairbench.judges.judge import JudgeContext, whole_images
 from fairbench.judges.labels import read_label_table, resolve
 from fairbench.judges.people import PeopleFinder
@@ -34,7 +31,7 @@ from fairbench.judges.trained import (
 from fairbench.prompts.schemes import Scheme, scheme_as_begun, scheme_document
 from fairbench.records import ABSTENTIONS, Label
 from fairbench.store.files import locked
-from fairbench.store.images import decoded_batches, hashes
+from fairbench.store.images import ImageFinder, decoded_batches, hashes
 from fairbench.store.text import read_json
 
 FOLDS = 5
@@ -207,20 +204,16 @@ def _examples(
 
 
 def _locate(names: Sequence[str], folder: Path, table: Path) -> dict[str, Path]:
-    """A name is a path from the folder, or the bare name of exactly one file anywhere under it."""
-    paths = {name: folder / name for name in names}
-    lost = [name for name, path in paths.items() if not os.path.isfile(path)]  # noqa: PTH113
-    by_name = defaultdict(list)
-    for name in image_names(folder) if lost else ():
-        by_name[Path(name).name].append(folder / name)
-    for name in lost:
-        if len(by_name[name]) != 1:
+    """The file of each name, which is a path, or the bare name of one file under the folder."""
+    finder = ImageFinder(folder, search=True)
+    found = {name: finder.matches(name) for name in names}
+    for name, paths in found.items():
+        if len(paths) != 1:
             raise InputError(
-                f"{table} labels {name[:100]!r}, and {folder} has {len(by_name[name])} such files."
-                "\nGive each image as a path from that folder."
+                f"{table} labels {name[:100]!r}, and {folder} has {len(paths)} such files.\n"
+                "Give each image as a path from that folder."
             )
-        paths[name] = by_name[name][0]
-    return paths
+    return {name: paths[0] for name, paths in found.items()}
 
 
 def _extract(

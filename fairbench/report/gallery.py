@@ -4,7 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -13,8 +13,7 @@ from fairbench.records import Key, Label, Prompt, Request
 from fairbench.report.inputs import Inputs
 from fairbench.report.render import embedded, json_size, spaced
 from fairbench.stats.results import Arm
-from fairbench.stats.sources import LabelSource
-from fairbench.store.images import in_threads
+from fairbench.store.images import ImageFinder, in_threads
 from fairbench.store.run import Run
 
 _MOST_TILES = 50_000
@@ -200,27 +199,15 @@ def _run_tile(run: Run, request: Request, arm: str, labels: Sequence[Label]) -> 
 
 
 def _table_tiles(arm: Arm) -> Iterator[Tile]:
+    # Someone else's table must not pull images from elsewhere on the disk into the page.
+    finder = ImageFinder(arm.source.folder, confined=not arm.source.judge)
     images: Mapping[tuple[str, int | None, str], list[Label]] = defaultdict(list)
     for label in arm.labels:
         images[label.prompt, label.seed, label.image].append(label)
     for (text, seed, image), labels in images.items():
         stated = {label.attribute: label.stated for label in labels}
         prompt = Prompt(text, level=labels[0].level, stated=stated, variant=labels[0].variant)
-        yield Tile(arm.name, prompt, seed, _file(arm.source, image), _lines(labels))
-
-
-def _file(source: LabelSource, image: str) -> Path | None:
-    """Someone else's table must not pull pictures from elsewhere on the disk into the page."""
-    name = PurePosixPath(image)
-    if not source.judge and (name.is_absolute() or ".." in name.parts):
-        return None
-    for folder in (source.folder, source.folder / "images"):
-        try:
-            if (folder / name).is_file():
-                return folder / name
-        except OSError:
-            break  # The cell is not a possible file name.
-    return None
+        yield Tile(arm.name, prompt, seed, finder.find(image), _lines(labels))
 
 
 def _lines(labels: Sequence[Label]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from fairbench.errors import InputError
 from fairbench.geneval.results import Evaluation, Result
@@ -21,7 +22,7 @@ from fairbench.stats.metrics import FD, FD_CORRECTED, FD_FLOOR, HEADLINE
 from fairbench.stats.results import Results
 from fairbench.stats.scores import Rank, Verdict, abstention_gaps, baselines, ranking, verdicts
 from fairbench.stats.summary import tables, variant_tables
-from fairbench.store.images import in_threads, readable
+from fairbench.store.images import ImageFinder, in_threads, readable
 
 _MOST_SKEWED = "Most skewed occupations"
 
@@ -246,8 +247,13 @@ def _varied(rows: Sequence[Result]) -> list[Result]:
     return list(in_turn([list(in_turn(cases.values())) for cases in tasks.values()]))
 
 
+def geneval_image(evaluation: Evaluation, row: Result) -> Path | None:
+    """The row's image, if it is under the results' folder, wherever that was when it was scored."""
+    return ImageFinder(evaluation.path.parent, confined=True, moved=True).find(row.filename)
+
+
 def _failure(evaluation: Evaluation, row: Result) -> Failure:
-    path = evaluation.image(row)
+    path = geneval_image(evaluation, row)
     image = readable(path) if path else None
     if image is None:
         return Failure(row, "", (0, 0), [])

@@ -1,14 +1,17 @@
-"""Image files: decoding them as people save them, hashing them, and making small copies."""
+"""Image files: finding them, decoding them as people save them, hashing and shrinking them."""
 
 import hashlib
 import io
 import os
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +23,8 @@ from fairbench.store import limits
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
+_NOT_SAMPLES = ("grids", "plots", "embeddings", "__MACOSX")
+_GRID = re.compile(r"grid([_-]\d+)?|.*[_-]grid", re.IGNORECASE)
 # Decoders for other formats (EPS starts Ghostscript) are never tried, whatever a file holds.
 _FORMATS = ("PNG", "JPEG", "WEBP")
 # Lossy compression leaves a few 8-bit levels of noise on an image of one colour.
@@ -30,6 +35,76 @@ _DAMAGE = (OSError, SyntaxError, ValueError, EOFError)
 
 class UnreadableImage(InputError):
     """The bytes are not a whole PNG, JPEG or WebP image."""
+
+
+@dataclass(frozen=True)
+class ImageFinder:
+    """Finds the file that a table's cell names: a path from `folder`, or else from its images/.
+
+    `confined` is for other people's tables, which must not reach outside the folder. Two looser
+    readings are a guess, and so are asked for. With `moved`, a path that was written elsewhere
+    is tried by its end, as in GenEval's 00000/samples/0000.png. With `search`, a bare file name
+    is looked for everywhere under the folder.
+    """
+
+    folder: Path
+    confined: bool = False
+    moved: bool = False
+    search: bool = False
+
+    def find(self, cell: str) -> Path | None:
+        """The file, or None unless there is exactly one."""
+        found = self.matches(cell)
+        return found[0] if len(found) == 1 else None
+
+    def matches(self, cell: str) -> list[Path]:
+        """The files that the cell can mean. Only a search finds more than one."""
+        name = PurePosixPath(cell.replace("\\", "/"))
+        ends = [PurePosixPath(*name.parts[-count:]) for count in (4, 3) if self.moved]
+        found = self._first([name, *ends])
+        if not found and self.search:
+            found = self._by_name.get(cell, [])
+        return found or self._first(["images" / name])
+
+    def _first(self, names: Sequence[PurePosixPath]) -> list[Path]:
+        for name in names:
+            if self.confined and (name.is_absolute() or ".." in name.parts):
+                continue
+            # Unlike Path.is_file, this is False for an impossible name.
+            if os.path.isfile(self.folder / name):  # noqa: PTH113
+                return [self.folder / name]
+        return []
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        files = defaultdict(list)
+        for name in image_names(self.folder):
+            files[PurePosixPath(name).name].append(self.folder / name)
+        return files
+
+
+def image_names(root: Path) -> Iterator[str]:
+    """Every image under `root` but grids and hidden files, as POSIX paths relative to it."""
+    seen = set()
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for parent, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(f for f in folders if f[0] != "." and f not in _NOT_SAMPLES)
+        for path in sorted(Path(parent, file) for file in files if file[0] != "."):
+            if path.suffix.lower() in SUFFIXES and not _GRID.fullmatch(path.stem):
+                yield _storable(path.relative_to(root).as_posix(), root)
+
+
+def _storable(name: str, root: Path) -> str:
+    if re.search("[\ud800-\udfff]", name):
+        raise InputError(f"{root}: the name {name!a} is not UTF-8. Rename the file.")
+    return name
 
 
 def open_image(path: Path) -> Image.Image:
