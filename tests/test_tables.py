@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -14,7 +15,7 @@ from fairbench.errors import InputError
 from fairbench.store import limits
 from fairbench.store.cells import Row, csv_text, whole_number, write_csv
 from fairbench.store.tables import read_rows
-from fairbench.store.text import read_json, read_json_lines
+from fairbench.store.text import decode, read_json, read_json_lines
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 
@@ -103,6 +104,23 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_clean_table(tmp_path, name):
     assert [row.cells for row in read(tmp_path, name, SAVED[name])] == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    ["é", "aÃ", "Zoë", "BMW's café", "OTTO", "a café\n\x1a", "a nurse\n" * 40_000 + "a café"],
+    ids=lambda text: ascii(text[-12:]),
+)
+def test_a_lone_accent_or_an_odd_start_does_not_mislead_the_decoder(text, encoding, capsys):
+    assert decode(text.encode(encoding), Path("f")) == text.removesuffix("\x1a")
+    guessed = encoding == "cp1252" and not text.isascii()
+    assert ("read as Windows-1252" in capsys.readouterr().err) == guessed
+
+
+def test_a_guessed_byte_order_is_shown(capsys):
+    assert decode("a cook\na café".encode("utf-16-le"), Path("f")) == "a cook\na café"
+    assert "read as UTF-16 (line 2: 'a cook a café')" in capsys.readouterr().err
 
 
 LIST = ["a nurse", "a cook, smiling, at work", '"Hamlet" on stage', 'a 12" pizza; hot', "# 1"]

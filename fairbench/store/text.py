@@ -1,6 +1,5 @@
 """Text and JSON files, in the encodings that editors and spreadsheets save."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -16,14 +15,11 @@ def unix_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
+# These have no mark and few invalid bytes, so a file in another encoding can pass for one.
+_GUESSES = {"cp1252": "Windows-1252", "utf-16-le": "UTF-16", "utf-16-be": "UTF-16"}
+# Valid UTF-8 letters mean a mix; long runs of high bytes mean Cyrillic, Chinese or binary.
+_NOT_WINDOWS = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}|[\x80-\xff]{4}")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an office document",
     b"\xd0\xcf\x11\xe0": "an old-style or password-protected Office file",
@@ -59,16 +55,34 @@ def read_bytes(path: Path) -> bytes:
 
 
 def decode(data: bytes, path: Path) -> str:
+    """The text of a file's bytes. What is not plain text, or is damaged, is refused."""
+    import chardet
+
     for magic, kind in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise InputError(f"{path} is {kind}, not plain text. {_HINT}")
-    encoding = _encoding(data)
+    # As the bytes stand, chardet takes a last accented letter for cut-off UTF-8, "BMW" for the
+    # start of a bitmap, and the Ctrl-Z of a short DOS file for binary data.
+    sample = (data + data[:64]).lower().replace(b"\x1a", b" ")
+    found = chardet.detect(
+        sample,
+        include_encodings=(*_ENCODINGS, *_GUESSES),
+        max_bytes=len(sample) + 1,
+        compat_names=False,
+    )
+    encoding = found["encoding"] or "utf-8"  # None for text with control characters.
     try:
         text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise InputError(f"{path} is damaged or cut-off {encoding.upper()}. {_HINT}") from None
-        text = _windows_text(data, path, error.start)
+    except UnicodeDecodeError:
+        raise _undecodable(data, path, encoding) from None
+    if encoding == "cp1252" and _NOT_WINDOWS.search(data):
+        raise _undecodable(data, path, encoding)
+    if encoding in _GUESSES and (letter := re.search(r"[^\0-\x7f]", text)):
+        line = text.count("\n", 0, at := letter.start()) + 1
+        shown = " ".join(text[max(0, at - 12) : at + 12].split())
+        note(
+            f"{path} is not UTF-8, so it was read as {_GUESSES[encoding]} (line {line}: {shown!r})."
+        )
     # DOS tools end a file with Ctrl-Z, and files that were joined keep their marks.
     text = unix_newlines(text).replace("\n\ufeff", "\n")
     text = text.lstrip("\ufeff").removesuffix("\x1a")
@@ -83,7 +97,10 @@ def decode(data: bytes, path: Path) -> str:
 
 
 def lines(text: str, path: Path) -> Iterator[str]:
-    """Lines with their endings. str.splitlines would also break a prompt at U+2028 or U+0085."""
+    """Lines with their endings.
+
+    str.splitlines would also break a prompt at U+2028 or U+0085.
+    """
     for number, match in enumerate(re.finditer(r".+\n?|\n", text), 1):
         if match.end() - match.start() > limits.LINE_CHARACTERS:
             raise InputError(
@@ -93,36 +110,16 @@ def lines(text: str, path: Path) -> Iterator[str]:
         yield match[0]
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 with no mark: Latin letters leave every second byte zero.
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 20:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
-def _windows_text(data: bytes, path: Path, position: int) -> str:
-    line = data.count(b"\n", 0, position) + 1
-    refusal = InputError(
+def _undecodable(data: bytes, path: Path, encoding: str) -> InputError:
+    if encoding.startswith(("utf-16", "utf-32")):
+        return InputError(f"{path} is damaged or cut-off {encoding.upper()}. {_HINT}")
+    line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+    return InputError(
         f"{path}, line {line}: neither UTF-8 nor Windows-1252, or a mix of the two. {_HINT}"
     )
-    # Valid UTF-8 letters mean a mix; long runs of high bytes mean Cyrillic, Chinese or binary.
-    if re.search(rb"[\xc2-\xc5][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}|[\x80-\xff]{4}|\0", data):
-        raise refusal
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        raise refusal from None
-    sample = " ".join(text[max(0, position - 12) : position + 12].split())
-    note(f"{path} is not UTF-8, so it was read as Windows-1252 (line {line}: {sample!r}).")
-    return text
 
 
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -153,7 +150,7 @@ def json_entries(items: list[Any], path: Path) -> list[tuple[str, Any]]:
 
 
 def _values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """Every top-level value, whether it takes one line or many."""
+    """Every top-level value, whether it takes one line or many. json.loads reads only one."""
     # Counted before parsing, since each "[]," of three bytes becomes sixty in memory.
     if (
         text.count("[") + text.count("{") > limits.TABLE_ROWS
@@ -164,8 +161,8 @@ def _values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         raise InputError(f"{path} is empty.")
     decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None)
     line, start, end = 1, 0, 0
-    while (position := _skip_space(text, end)) < len(text):
-        line, start = line + text.count("\n", start, position), position
+    while first := _NOT_SPACE.search(text, end):
+        line, start = line + text.count("\n", start, first.start()), first.start()
         where = f"{path}, line {line}"
         try:
             value, end = decoder.raw_decode(text, start)
@@ -182,11 +179,6 @@ def _values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         except ValueError as error:
             raise InputError(f"{where}: {str(error)[:120]}.") from None
         yield where, value
-
-
-def _skip_space(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
