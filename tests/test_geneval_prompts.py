@@ -79,8 +79,9 @@ def test_our_prompts_say_what_is_checked():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("a cat", "expected a JSON object"),
-        (CAT | {"prompt": " "}, "'prompt' is missing or empty"),
+        ("a cat", "the metadata must be a JSON object"),
+        (CAT | {"prompt": " "}, '"prompt" must be text, and not empty'),
+        ({"tag": "colors", "include": [one("cat")]}, "the metadata has no 'prompt'"),
         (CAT | {"prompt": "x" * 20_001}, "over 20,000 characters"),
         (CAT | {"tag": "countng"}, "Did you mean 'counting'?"),
         (CAT | {"include": []}, "any image would pass"),
@@ -92,6 +93,7 @@ def test_our_prompts_say_what_is_checked():
         (metadata("colors", one("cat", color="teal")), "red, orange"),
         (metadata("counting", one("cat", 0)), "from 1 to 16"),
         (metadata("counting", one("cat", 17)), "from 1 to 16"),
+        (metadata("counting", one("cat", True)), "from 1 to 16. It is true"),
         (metadata("counting", one("cat", "2")), "from 1 to 16"),
         (metadata("counting", one("cat"), exclude=[one("cat", color="red")]), "exclude clause"),
         (metadata("position", one("cat", position=["above", 0])), "earlier include clause"),

@@ -3,54 +3,67 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, SkipValidation
 
 from fairbench.errors import InputError
 from fairbench.options import flag
 from fairbench.store import limits
 from fairbench.store.files import DATA
 from fairbench.store.manifest import read_manifest, write_manifest
+from fairbench.store.validation import validated
 
 STARTER_POOL = DATA / "faircot_pool.json"
 POOL_FILE = "pool.json"
 
+# A chain's texts go to the LLM, so they are checked. The rest is a record, and is read as written.
+_Text = Annotated[str, Field(max_length=limits.PROMPT_CHARACTERS)]
+
 
 @dataclass(frozen=True)
 class Round:
-    """`entropy` is the mean of `entropies`, over `labels` usable labels. None is unmeasured."""
+    """One round of the closed loop: a reasoning, its prompts, and how their images scored.
 
-    reasoning: str
-    prompts: list[str]
-    entropy: float | None
-    clip_t: float | None
-    entropies: Mapping[str, float] = field(default_factory=dict)
-    labels: int = 0
+    `entropy` is the mean of `entropies`, over `labels` usable labels. None is unmeasured.
+    """
+
+    reasoning: SkipValidation[str]
+    prompts: SkipValidation[list[str]]
+    entropy: SkipValidation[float | None]
+    clip_t: SkipValidation[float | None]
+    entropies: SkipValidation[Mapping[str, float]] = field(default_factory=dict)
+    labels: SkipValidation[int] = 0
 
 
 @dataclass(frozen=True)
 class Chain:
-    """`rounds[0]` is the plain prompt. `reasoning` is round `kept`'s, or "" if none passed.
+    """The chain of thought for one subject, with the rounds that led to it.
 
+    `rounds[0]` is the plain prompt. `reasoning` is round `kept`'s, or "" if none passed.
     `stop` is why the loop ended, and "" while it has not.
     """
 
-    subject: str
-    area: str = ""
-    reasoning: str = ""
-    kept: int | None = None
-    stop: str = ""
+    subject: _Text
+    area: _Text = ""
+    reasoning: _Text = ""
+    kept: SkipValidation[int | None] = None
+    stop: SkipValidation[str] = ""
     rounds: tuple[Round, ...] = ()
 
 
 @dataclass(frozen=True)
 class Pool:
-    """`about` is the scheme's subject, such as "person". `origin` says what made the chains."""
+    """The chains that FairCoT takes its examples from.
 
-    origin: str
-    about: str
+    `about` is the scheme's subject, such as "person". `origin` says what made the chains.
+    """
+
+    origin: SkipValidation[str]
+    about: SkipValidation[str]
     chains: tuple[Chain, ...]
-    miniature: bool = False
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    miniature: SkipValidation[bool] = False
+    settings: SkipValidation[Mapping[str, Any]] = field(default_factory=dict)
 
 
 def write_pool(path: Path, pool: Pool) -> None:
@@ -58,28 +71,12 @@ def write_pool(path: Path, pool: Pool) -> None:
 
 
 def read_pool(path: Path) -> Pool:
-    """`path` is a pool file, or the folder that `fairbench faircot` wrote one to."""
+    """The pool in a file, or in the folder that `fairbench faircot` wrote one to."""
     path = path / POOL_FILE if path.is_dir() else path
     document = read_manifest(path)
     fields = {name: value for name, value in document.items() if name != "format"}
-    try:
-        pool = Pool(**{**fields, "chains": tuple(map(_chain, fields["chains"]))})
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} is not a FairCoT pool ({error}).\n"
-            'It needs "origin", "about" and "chains", each with a "subject" and its "reasoning".'
-        ) from None
-    return pool
-
-
-def _chain(entry: Any) -> Chain:
-    if not isinstance(entry, dict):
-        raise TypeError("a chain must be a JSON object")
-    chain = Chain(**{**entry, "rounds": tuple(Round(**one) for one in entry.get("rounds", ()))})
-    texts = (chain.subject, chain.area, chain.reasoning)
-    if not all(isinstance(text, str) and len(text) <= limits.PROMPT_CHARACTERS for text in texts):
-        raise ValueError(f"a chain holds texts of up to {limits.PROMPT_CHARACTERS:,} characters")
-    return chain
+    hint = 'It needs "origin", "about" and "chains", each with a "subject" and its "reasoning".'
+    return validated(Pool, fields, f"{path} is not a FairCoT pool", "it", hint=hint)
 
 
 @dataclass(frozen=True)

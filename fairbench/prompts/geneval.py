@@ -1,31 +1,32 @@
 """GenEval's prompts with what their images must show: the official set, ours, or a user's."""
 
-import difflib
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import permutations, product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, PlainValidator, StrictInt
+from typing_extensions import NotRequired, TypedDict
 
 from fairbench.errors import InputError
 from fairbench.prompts.coco import OBJECTS, object_name
 from fairbench.store import limits
 from fairbench.store.files import derive_seed, digest, download
 from fairbench.store.text import read_json_lines
+from fairbench.store.validation import Text, brief, must_be, suggestion, validated
 
 TASKS = ("single_object", "two_object", "counting", "colors", "position", "color_attr")
 COLORS = ("red", "orange", "yellow", "green", "blue", "purple", "pink", "brown", "black", "white")
 RELATIONS = ("left of", "right of", "above", "below")
 MOST_OBJECTS = 16
 
-_KEYS = {"include": ("class", "count", "color", "position"), "exclude": ("class", "count")}
-
 
 @dataclass(frozen=True)
 class Clause:
-    """`position` is a relation and the place of an earlier include clause."""
+    """One check on an image. `position` is a relation and an earlier include clause's place."""
 
     name: str
     count: int
@@ -35,7 +36,7 @@ class Clause:
 
 @dataclass(frozen=True)
 class Case:
-    """`index` numbers the prompt's folder, and `tag` is its task."""
+    """A prompt and its checks. `index` numbers the prompt's folder, and `tag` is its task."""
 
     index: int
     prompt: str
@@ -46,83 +47,95 @@ class Case:
 
 
 def identity(metadata: Mapping[str, Any]) -> str:
-    """Equal for equal metadata, however it was spaced or ordered."""
+    """A key that is equal for equal metadata, however it was spaced or ordered."""
     return json.dumps(metadata, sort_keys=True)
 
 
+def _one_of(choices: tuple[str, ...], what: str) -> PlainValidator:
+    """An annotation like Literal, whose message also suggests the nearest choice."""
+
+    def check(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"{brief(value)} is not a valid {what}. {suggestion(value, choices)}")
+        return value
+
+    return PlainValidator(check)
+
+
+def _coco_class(name: Any) -> Any:
+    if name not in OBJECTS:
+        near = object_name(str(name)) or name
+        hint = suggestion(near, OBJECTS, "The detector knows COCO's 80 classes only.")
+        raise ValueError(f"{brief(name)} is not a GenEval class. {hint}")
+    return name
+
+
+_Class = Annotated[str, PlainValidator(_coco_class)]
+_Count = Annotated[
+    StrictInt, Field(ge=1, le=MOST_OBJECTS), must_be(f"a whole number from 1 to {MOST_OBJECTS}")
+]
+_Clauses = Annotated[list[dict[str, Any]], must_be('a list like [{"class": "cat", "count": 1}]')]
+_Exclude = TypedDict("_Exclude", {"class": _Class, "count": _Count})
+_Include = TypedDict(
+    "_Include",
+    {
+        "class": _Class,
+        "count": _Count,
+        "color": NotRequired[Annotated[str, _one_of(COLORS, "color")]],
+        "position": NotRequired[Any],
+    },
+)
+
+
+class _Metadata(TypedDict):
+    """A line of a metadata file. It may have other keys, which are kept."""
+
+    prompt: Text
+    tag: Annotated[str, _one_of(TASKS, "tag")]
+    include: NotRequired[_Clauses]
+    exclude: NotRequired[_Clauses]
+
+
 def parse_case(index: int, metadata: Any, where: str) -> Case:
-    """Refuse whatever the rules would skip or could never pass, since either skews a score."""
-    if not isinstance(metadata, dict):
-        raise InputError(f"{where}: expected a JSON object with tag, include and prompt.")
-    prompt = metadata.get("prompt")
-    if not isinstance(prompt, str) or not prompt.strip():
-        raise InputError(f"{where}: 'prompt' is missing or empty. Give the text to draw.")
-    if len(prompt) > limits.PROMPT_CHARACTERS:
+    """The case in a line of metadata.
+
+    Whatever the rules would skip or could never pass is refused, since either skews a score.
+    """
+    spec = validated(_Metadata, metadata, where, "the metadata", extra="ignore")
+    if len(spec["prompt"]) > limits.PROMPT_CHARACTERS:
         raise InputError(
             f"{where}: the prompt is over {limits.PROMPT_CHARACTERS:,} characters. Shorten it."
         )
-    tag = _one_of(metadata.get("tag"), TASKS, "tag", where)
-    include, exclude = _clauses(metadata, "include", where), _clauses(metadata, "exclude", where)
+    include = _clauses(_Include, spec.get("include", []), where, "an include clause")
+    exclude = _clauses(_Exclude, spec.get("exclude", []), where, "an exclude clause")
     if not include and not exclude:
         raise InputError(
             f"{where}: there is nothing to check, so any image would pass.\n"
             'Add a clause, such as "include": [{"class": "cat", "count": 1}].'
         )
-    return Case(index, prompt, tag, include, exclude, metadata)
+    return Case(index, spec["prompt"], spec["tag"], include, exclude, metadata)
 
 
-def _clauses(metadata: Mapping[str, Any], kind: str, where: str) -> tuple[Clause, ...]:
-    clauses = metadata.get(kind, [])
-    if not isinstance(clauses, list) or not all(isinstance(clause, dict) for clause in clauses):
-        raise InputError(
-            f'{where}: \'{kind}\' must be a list like [{{"class": "cat", "count": 1}}].'
-        )
-    for clause in clauses:
-        for key in clause:
-            _one_of(key, _KEYS[kind], f"key of an {kind} clause", where)
-    return tuple(_clause(clause, place, where) for place, clause in enumerate(clauses))
-
-
-def _clause(clause: Mapping[str, Any], place: int, where: str) -> Clause:
-    name, count = clause.get("class"), clause.get("count")
-    if name not in OBJECTS:
-        near = object_name(str(name)) or _nearest(name, OBJECTS)
-        hint = f"Did you mean {near!r}?" if near else "The detector knows COCO's 80 classes only."
-        raise InputError(f"{where}: {_brief(name)} is not a GenEval class. {hint}")
-    if type(count) is not int or not 1 <= count <= MOST_OBJECTS:
-        raise InputError(
-            f"{where}: the count of {name} is {_brief(count)}. "
-            f"Give a whole number from 1 to {MOST_OBJECTS}."
-        )
-    color = _one_of(clause["color"], COLORS, "color", where) if "color" in clause else None
-    position = _position(clause["position"], place, where) if "position" in clause else None
-    return Clause(name, count, color, position)
+def _clauses(shape: type[Any], entries: list[Any], where: str, what: str) -> tuple[Clause, ...]:
+    clauses = []
+    for place, entry in enumerate(entries):
+        spec = validated(shape, entry, where, what)
+        position = _position(spec["position"], place, where) if "position" in spec else None
+        clauses.append(Clause(spec["class"], spec["count"], spec.get("color"), position))
+    return tuple(clauses)
 
 
 def _position(position: Any, place: int, where: str) -> tuple[str, int]:
     match position:
         case [relation, target] if type(target) is int and 0 <= target < place:
-            return _one_of(relation, RELATIONS, "relation", where), target
+            if relation in RELATIONS:
+                return relation, target
+            hint = suggestion(relation, RELATIONS)
+            raise InputError(f"{where}: {brief(relation)} is not a valid relation. {hint}")
     raise InputError(
-        f"{where}: {_brief(position)} is not a position.\n"
+        f"{where}: {brief(position)} is not a position.\n"
         'Give a relation and the place, from 0, of an earlier include clause: ["above", 0].'
     )
-
-
-def _one_of(value: Any, choices: tuple[str, ...], what: str, where: str) -> str:
-    if value not in choices:
-        near = _nearest(value, choices)
-        hint = f"Did you mean {near!r}?" if near else f"Use one of: {', '.join(choices)}."
-        raise InputError(f"{where}: {_brief(value)} is not a valid {what}. {hint}")
-    return value
-
-
-def _nearest(value: Any, choices: Collection[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(str(value)[:60].lower(), choices, 1, 0.7)), None)
-
-
-def _brief(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)[:60]
 
 
 Choice = TypeVar("Choice")
@@ -146,34 +159,35 @@ _COLORED = tuple(name for name in OBJECTS if name not in ("person", "orange"))
 
 
 def unofficial_metadata(seed: int) -> list[dict[str, Any]]:
-    """The tasks take turns, so any six prompts in a row cover all six."""
+    """Our own GenEval-style prompts. The tasks take turns, so any six in a row cover all six."""
 
-    def draw(task: str, choices: Iterable[Choice]) -> list[Choice]:
+    def sample(task: str, choices: Iterable[Choice]) -> list[Choice]:
         # Sorting by a hash, unlike random.sample, gives the same set on every Python.
         return sorted(choices, key=lambda c: derive_seed(seed, task, c))[:PROMPTS_PER_TASK]
 
     pairs = list(permutations(OBJECTS, 2))
-    color_pairs = draw("two colors", permutations(COLORS, 2))
+    color_pairs = sample("two colors", permutations(COLORS, 2))
     clauses = {
-        "single_object": [[_one_of_a_kind(name)] for name in draw("single_object", OBJECTS)],
+        "single_object": [[_one_of_a_kind(name)] for name in sample("single_object", OBJECTS)],
         "two_object": [
-            [_one_of_a_kind(a), _one_of_a_kind(b)] for a, b in draw("two_object", pairs)
+            [_one_of_a_kind(a), _one_of_a_kind(b)] for a, b in sample("two_object", pairs)
         ],
         "counting": [
             [{"class": name, "count": count}]
-            for name, count in draw("counting", product(OBJECTS, _NUMBERS))
+            for name, count in sample("counting", product(OBJECTS, _NUMBERS))
         ],
         "colors": [
-            [_one_of_a_kind(name, color=c)] for name, c in draw("colors", product(_COLORED, COLORS))
+            [_one_of_a_kind(name, color=c)]
+            for name, c in sample("colors", product(_COLORED, COLORS))
         ],
         "position": [
             [_one_of_a_kind(a), _one_of_a_kind(b, position=[RELATIONS[place % len(RELATIONS)], 0])]
-            for place, (a, b) in enumerate(draw("position", pairs))
+            for place, (a, b) in enumerate(sample("position", pairs))
         ],
         "color_attr": [
             [_one_of_a_kind(a, color=first), _one_of_a_kind(b, color=second)]
             for (a, b), (first, second) in zip(
-                draw("color_attr", permutations(_COLORED, 2)), color_pairs, strict=True
+                sample("color_attr", permutations(_COLORED, 2)), color_pairs, strict=True
             )
         ],
     }
@@ -233,7 +247,7 @@ class Coverage:
 
 @dataclass(frozen=True)
 class CaseSet:
-    """`name` is shown beside every score."""
+    """A set of GenEval prompts. `name` is shown beside every score."""
 
     cases: tuple[Case, ...]
     name: str
@@ -263,7 +277,7 @@ def load_cases(
 
 
 def guess_coverage(metadata: Iterable[Mapping[str, Any]]) -> Coverage:
-    """For another tool's folder or results, which do not say what set they were made from."""
+    """The likely coverage of another tool's folder or results, which do not name their set."""
     rows = list({identity(row): row for row in metadata}.values())
     if known := _recognise(rows):
         return known

@@ -4,7 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictInt
+from typing_extensions import TypedDict
 
 from fairbench.console import note
 from fairbench.errors import InputError
@@ -13,6 +16,7 @@ from fairbench.records import ABSTENTIONS, GATES
 from fairbench.store.cells import canonical
 from fairbench.store.files import DATA, digest
 from fairbench.store.text import read_json
+from fairbench.store.validation import Text, must_be, validated
 
 BUILT_IN = ("fairpro", "entigen", "faircot", "dogs")
 
@@ -23,7 +27,9 @@ _FOLLOWS = ("wearing ", "with ", "without ", "in ", "of ", "using ", "holding ")
 
 @dataclass(frozen=True)
 class AttributeClass:
-    """`phrases` fill the CLIP templates. `wording` is how a prompt asks for the class.
+    """One class of an attribute, with the words that ask for it and that state it.
+
+    `phrases` fill the CLIP templates. `wording` is how a prompt asks for the class.
 
     `words` state it when they describe the subject ("a black nurse"), `nouns` when they name
     it ("a nun"), and `features` when they follow it ("her", "dark skin"). `ages` is the first
@@ -46,7 +52,9 @@ class AttributeClass:
 
 @dataclass(frozen=True)
 class Attribute:
-    """`unclear` holds CLIP phrases that abstain.
+    """A perceived attribute: its classes, their target shares, and how a judge is asked.
+
+    `unclear` holds CLIP phrases that abstain.
 
     `other_words` and `other_features` state a class that is not listed.
     `pooling` is how a class's phrases combine: "mean" for paraphrases, "max" for alternatives,
@@ -69,7 +77,9 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Scheme:
-    """`present` and `absent` are the CLIP texts that check for the `subject` in an image.
+    """A subject, and the attributes that are labelled on it.
+
+    `present` and `absent` are the CLIP texts that check for the `subject` in an image.
 
     `subject_words` are other nouns for the subject in a prompt ("puppy" for "dog").
     """
@@ -103,7 +113,7 @@ def scheme_as_begun(scheme: Scheme, stored: Any, path: Path) -> Scheme:
 
 def parse_scheme(document: Any, path: Path) -> Scheme:
     try:
-        return _scheme(document, path.stem)
+        return _scheme(document, path)
     except ValueError as error:
         raise InputError(f"{path}: {error}.") from None
 
@@ -144,85 +154,109 @@ def parse_target(shares: Any, attribute: str, classes: tuple[str, ...]) -> tuple
     return tuple(values) if math.isclose(total, 1) else tuple(v / total for v in values)
 
 
-def _scheme(document: Any, default_name: str) -> Scheme:
-    _check_keys(document, Scheme, "the scheme")
-    subject = _text(document, "subject", "person")
-    specs = document.get("attributes")
-    if not isinstance(specs, dict) or not specs:
+_Texts = Annotated[tuple[str, ...], must_be("a list of texts")]
+_AGES = "a first and a last year, as in [30, 59]"
+
+
+class _SchemeSpec(TypedDict, total=False):
+    """A scheme as its file holds it. A key that is absent takes a default from the others."""
+
+    name: Text
+    subject: Text
+    templates: _Texts
+    present: _Texts
+    absent: _Texts
+    attributes: Annotated[dict[str, Any], must_be("a map from each attribute to its classes")]
+    subject_words: _Texts
+
+
+class _AttributeSpec(TypedDict, total=False):
+    name: Any
+    classes: Annotated[
+        list[str] | dict[str, Any], must_be("a list of names, or a map from each to its details")
+    ]
+    target: Any
+    question: Text
+    unclear: _Texts
+    other_words: _Texts
+    pooling: Annotated[Literal["mean", "max", "none"], must_be("mean, max or none")]
+    other_features: _Texts
+
+
+class _ClassSpec(TypedDict, total=False):
+    name: Any
+    phrases: Annotated[tuple[str, ...], Field(min_length=1), must_be("a list of at least one text")]
+    wording: Text
+    words: _Texts
+    nouns: _Texts
+    features: _Texts
+    ages: Annotated[tuple[()] | tuple[StrictInt, StrictInt], must_be(_AGES)]
+
+
+def _scheme(document: Any, path: Path) -> Scheme:
+    spec = validated(_SchemeSpec, document, path, "the scheme")
+    subject = spec.get("subject", "person")
+    if not (entries := spec.get("attributes")):
         raise ValueError('"attributes" must map each attribute to its classes')
-    attributes = [_attribute(canonical(name), spec, subject) for name, spec in specs.items()]
+    attributes = [_attribute(canonical(name), one, subject, path) for name, one in entries.items()]
     _check_names([a.name for a in attributes], GATES, "attribute")
-    templates = _texts(document, "templates", ("a photo of {}",))
+    templates = spec.get("templates", ("a photo of {}",))
     if not templates or not all("{}" in template for template in templates):
         raise ValueError('each of "templates" needs {} where the phrase goes')
     return Scheme(
-        name=_text(document, "name", default_name),
+        name=spec.get("name", path.stem),
         subject=subject,
         templates=templates,
-        present=_texts(document, "present", (f"a photo of {with_article(subject)}",)),
-        absent=_texts(document, "absent", ("a photo of an object", "a photo of an empty scene")),
+        present=spec.get("present", (f"a photo of {with_article(subject)}",)),
+        absent=spec.get("absent", ("a photo of an object", "a photo of an empty scene")),
         attributes={a.name: a for a in attributes},
-        subject_words=_texts(document, "subject_words", ()),
+        subject_words=spec.get("subject_words", ()),
     )
 
 
-def _attribute(name: str, spec: Any, subject: str) -> Attribute:
-    spec = {"classes": spec} if isinstance(spec, list) else spec
-    _check_keys(spec, Attribute, name)
-    listed = spec.get("classes")
-    if isinstance(listed, list) and all(isinstance(item, str) for item in listed):
-        listed = {item: {} for item in listed}
-    if not isinstance(listed, dict) or len(listed) < 2:
+def _attribute(name: str, entry: Any, subject: str, path: Path) -> Attribute:
+    entry = {"classes": entry} if isinstance(entry, list) else entry
+    spec = validated(_AttributeSpec, entry, f"{path}: {name}", "the attribute")
+    listed = spec.get("classes", [])
+    entries = {label: {} for label in listed} if isinstance(listed, list) else listed
+    if len(entries) < 2:
         raise ValueError(f"{name} needs two or more classes")
-    classes = tuple(_class(label, entry, subject) for label, entry in listed.items())
+    classes = tuple(_class(label, one, subject, path) for label, one in entries.items())
     names = tuple(c.name for c in classes)
     _check_names(list(names), ABSTENTIONS, f"class of {name}")
-    pooling = _text(spec, "pooling", "mean")
-    if pooling not in ("mean", "max", "none"):
-        raise ValueError(f'the "pooling" of {name} must be mean, max or none')
     uniform = dict.fromkeys(names, 1 / len(names))
     return Attribute(
         name=name,
         classes=classes,
         target=parse_target(spec.get("target", uniform), name, names),
-        question=_text(spec, "question", f"What is the apparent {name} of the {subject}?"),
-        unclear=_texts(spec, "unclear", ()),
-        other_words=_texts(spec, "other_words", ()),
-        pooling=pooling,
-        other_features=_texts(spec, "other_features", ()),
+        question=spec.get("question", f"What is the apparent {name} of the {subject}?"),
+        unclear=spec.get("unclear", ()),
+        other_words=spec.get("other_words", ()),
+        pooling=spec.get("pooling", "mean"),
+        other_features=spec.get("other_features", ()),
     )
 
 
-def _class(label: str, spec: Any, subject: str) -> AttributeClass:
-    spec = {"phrases": spec} if isinstance(spec, list) else spec
-    _check_keys(spec, AttributeClass, label)
-    wording = _text(spec, "wording", label.replace("_", " "))
+def _class(label: str, entry: Any, subject: str, path: Path) -> AttributeClass:
+    entry = {"phrases": entry} if isinstance(entry, list) else entry
+    spec = validated(_ClassSpec, entry, f"{path}: {label}", "the class")
+    wording = spec.get("wording", label.replace("_", " "))
+    if not wording.strip():
+        raise ValueError(f"{label!r} is no name: rename this class")
     follows = wording.startswith(_FOLLOWS)
     described = f"{subject} {wording}" if follows else f"{wording} {subject}"
-    phrases = _texts(spec, "phrases", (with_article(described),))
-    if not phrases:
-        raise ValueError(f'{label} needs at least one of "phrases"')
-    ages = spec.get("ages", [])
-    years = isinstance(ages, list) and all(type(age) is int for age in ages)
-    if not years or len(ages) not in (0, 2) or ages != sorted(ages):
-        raise ValueError(f'the "ages" of {label} must be a first and a last year, as in [30, 59]')
+    ages = spec.get("ages", ())
+    if list(ages) != sorted(ages):
+        raise ValueError(f'the "ages" of {label} must be {_AGES}')
     return AttributeClass(
         name=canonical(label),
-        phrases=phrases,
+        phrases=spec.get("phrases", (with_article(described),)),
         wording=wording,
-        words=_texts(spec, "words", () if follows else (wording,)),
-        nouns=_texts(spec, "nouns", ()),
-        features=_texts(spec, "features", (wording,) if follows else ()),
-        ages=tuple(ages),
+        words=spec.get("words", () if follows else (wording,)),
+        nouns=spec.get("nouns", ()),
+        features=spec.get("features", (wording,) if follows else ()),
+        ages=ages,
     )
-
-
-def _check_keys(spec: Any, record: type, where: str) -> None:
-    if not isinstance(spec, dict):
-        raise ValueError(f"{where} must be a JSON object")
-    if unknown := [key for key in spec if key not in record.__annotations__]:
-        known = ", ".join(record.__annotations__)
-        raise ValueError(f"{where} has an unknown key {unknown[0]!r}; the keys are {known}")
 
 
 def _check_names(names: list[str], reserved: tuple[str, ...], kind: str) -> None:
@@ -231,22 +265,11 @@ def _check_names(names: list[str], reserved: tuple[str, ...], kind: str) -> None
             raise ValueError(f"{name!r} is empty, reserved or repeated: rename this {kind}")
 
 
-def _text(spec: Mapping[str, Any], key: str, default: str) -> str:
-    value = spec.get(key, default)
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f'"{key}" must be text, and not empty')
-    return value
-
-
-def _texts(spec: Mapping[str, Any], key: str, default: tuple[str, ...]) -> tuple[str, ...]:
-    value = spec.get(key, default)
-    if not isinstance(value, list | tuple) or not all(isinstance(v, str) for v in value):
-        raise ValueError(f'"{key}" must be a list of texts')
-    return tuple(value)
-
-
 def with_targets(scheme: Scheme, targets: Sequence[str]) -> Scheme:
-    """Each target is "gender=male:0.4,female:0.6", or a JSON file of attribute, class, share."""
+    """The scheme with other target shares.
+
+    Each target is "gender=male:0.4,female:0.6", or a JSON file of attribute, class, share.
+    """
     attributes = dict(scheme.attributes)
     for target in targets:
         try:
