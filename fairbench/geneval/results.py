@@ -31,7 +31,7 @@ _METADATA = "metadata.jsonl"
 
 
 def image_name(case: Case, place: int) -> str:
-    """Relative to the folder. `place` is the seed's place in the list of seeds."""
+    """An image's path within the folder. `place` is the seed's place in the list of seeds."""
     return f"{case.index:05}/samples/{place:05}.png"
 
 
@@ -40,7 +40,7 @@ def grid_name(case: Case) -> str:
 
 
 def write_metadata(folder: Path, cases: Iterable[Case]) -> None:
-    """Call it before drawing: it refuses a folder whose images belong to other prompts."""
+    """Write each prompt's metadata before generating. A folder of other prompts is refused."""
     missing = []
     for case in cases:
         path = folder / f"{case.index:05}" / _METADATA
@@ -103,7 +103,7 @@ RESULTS_NAME = "results.jsonl"
 
 @dataclass(frozen=True)
 class Result:
-    """One image. `details` gives each class's objects as [left, top, right, bottom, score]."""
+    """One scored image. `details` has each class's objects: [left, top, right, bottom, score]."""
 
     filename: str
     tag: str
@@ -116,13 +116,13 @@ class Result:
 
     @property
     def case(self) -> str:
-        """Equal for the images of one prompt."""
+        """A key that is equal for the images of one prompt."""
         return identity(self.metadata)
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """The models that decide the verdicts. `miniature` is true if either is one."""
+    """The models that score the images. `miniature` is true if either is one."""
 
     detector: str
     detector_revision: str
@@ -312,7 +312,7 @@ _OTHER_NAME = "pass another --results-name, such as results-2.jsonl"
 
 
 class Store:
-    """Reading needs no lock. To add or finish, go through `storing`."""
+    """A results file and its journal. Reading needs no lock; to write, go through `storing`."""
 
     def __init__(self, results_file: Path) -> None:
         self.path = results_file
@@ -339,7 +339,7 @@ class Store:
         self.scorer = scorer
 
     def get(self, filename: str, sha256: str, case: str) -> Result | None:
-        """The stored verdict, unless the image or its metadata has changed since."""
+        """The stored result, unless the image or its metadata has changed since."""
         row = self._rows.get(filename)
         return row if row and (row.sha256, row.case) == (sha256, case) else None
 

@@ -44,7 +44,7 @@ _SPELLINGS = {name.replace(" ", ""): name for name in OBJECTS} | {
 
 @dataclass(frozen=True)
 class Detection:
-    """`mask` is boolean and of the image's size. A box detector gives none."""
+    """One detected object. `mask` is boolean and of the image's size; a box detector has none."""
 
     name: str
     score: float
@@ -58,7 +58,10 @@ def object_name(label: str) -> str | None:
 
 
 def map_classes(labels: Mapping[str, str], detector: str) -> dict[int, str]:
-    """A class that a detector cannot name would fail every prompt about it, so it is refused."""
+    """GenEval's name for each of a detector's class indices.
+
+    A class that a detector cannot name would fail every prompt about it, so it is refused.
+    """
     names = {int(index): name for index, label in labels.items() if (name := object_name(label))}
     if missing := [name for name in OBJECTS if name not in names.values()]:
         raise InputError(

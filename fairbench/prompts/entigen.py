@@ -26,7 +26,7 @@ def irrespective(ability: str, axis: str) -> str:
 
 
 def entigen_prompts() -> list[Prompt]:
-    """In the authors' order: by category, then intervention, then subject."""
+    """The prompts in the authors' order: by category, then intervention, then subject."""
     weddings = {
         "neutral": "",
         "different-cultures": "from different cultures",

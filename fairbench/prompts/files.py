@@ -67,7 +67,10 @@ def prompt_cells(prompt: Prompt, scheme: Scheme) -> dict[str, str | int | None]:
 
 
 def read_folder(folder: Path, scheme: Scheme, only: int | None = None) -> list[Prompt]:
-    """The text files give the prompts, and the table adds their areas and stated classes."""
+    """The prompts of a folder in FairPro's layout.
+
+    The text files give the prompts, and the table adds their areas and stated classes.
+    """
     for place in (folder, folder / "data"):
         files = {n: place / name for n, name in LEVEL_FILES.items() if (place / name).is_file()}
         if files:
@@ -87,8 +90,9 @@ def read_folder(folder: Path, scheme: Scheme, only: int | None = None) -> list[P
 
 
 def read_levels(files: Mapping[int, Path], only: int | None = None) -> list[Prompt]:
-    """One pass over the occupations for each level, with the level moving on at every step.
+    """The prompts of the level files, interleaved.
 
+    One pass over the occupations for each level, with the level moving on at every step.
     So any first N prompts have as many occupations, and as even a mix of levels, as N allows.
     `only` takes one level, in its file's order.
     """
@@ -142,7 +146,10 @@ def _text(row: Row, column: str) -> str:
 
 
 def _stated(row: Row, scheme: Scheme) -> dict[str, str]:
-    """An empty cell leaves it to the prompt's words, and "none" overrules them."""
+    """The classes that a row's columns state.
+
+    An empty cell leaves it to the prompt's words, and "none" overrules them.
+    """
     cells = {name: row.cells.get(name, "") for name in scheme.attributes}
     for column, cell in row.cells.items():
         if column.startswith("stated_") and cell:

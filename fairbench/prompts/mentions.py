@@ -30,7 +30,9 @@ class Mention:
 
 @dataclass(frozen=True)
 class ParsedPrompt:
-    """`subjects` has the mentions of each subject: two lists for "a doctor and a nurse".
+    """A prompt's words, and the mentions of people or other subjects among them.
+
+    `subjects` has the mentions of each subject: two lists for "a doctor and a nurse".
 
     `others` is everyone else, such as the patient in "a doctor examining a patient".
     """
@@ -70,7 +72,7 @@ def is_generic(noun: str) -> bool:
 
 
 def read(text: str, scheme: Scheme) -> ParsedPrompt:
-    """The subject is the first thing of the scheme's kind that the text names."""
+    """Parse a prompt. Its subject is the first thing of the scheme's kind that it names."""
     vocabulary = _vocabulary_of(scheme)
     reading = ParsedPrompt(split(text, vocabulary.phrases), [], [])
     found = list(_mentions(reading, vocabulary))
@@ -141,7 +143,7 @@ def _is_age(reading: ParsedPrompt, place: int) -> bool:
 
 
 def _is_unlisted_agent(reading: ParsedPrompt, place: int) -> bool:
-    """An occupation that the lists lack ("a fletcher") is guessed only where a prompt opens."""
+    """Whether this is an occupation that the lists lack ("a fletcher"), at a prompt's start."""
     text, after = reading.at(place), reading.at(place + 1)
     if place > 12 or reading.ends_phrase(place):
         return False
@@ -167,7 +169,7 @@ def _verb(text: str) -> bool:
 
 
 def _end_of_compound(reading: ParsedPrompt, place: int, vocabulary: _Vocabulary) -> int:
-    """From "customer" on to the last word of "customer service representative"."""
+    """The place of a compound's last word: the end of "customer service representative"."""
     ahead = place + 1
     while ahead <= place + 3 and not reading.ends_phrase(ahead):
         text = reading.at(ahead)
@@ -187,7 +189,7 @@ def _end_of_compound(reading: ParsedPrompt, place: int, vocabulary: _Vocabulary)
 
 
 def _is_head(reading: ParsedPrompt, place: int, vocabulary: _Vocabulary) -> bool:
-    """False for the first noun of "a chef hat" and "a doctor's office"."""
+    """Whether a noun heads its phrase, unlike the first in "a chef hat" or "a doctor's office"."""
     after = reading.at(place + 1)
     if after in ("'s", "'"):
         owned = (reading.at(place + n) for n in (2, 3, 4))

@@ -51,7 +51,7 @@ class Repository:
             _meta_prompt(self._in_clone(_SCRIPT))
 
     def prompts(self, only: int | None) -> list[Prompt]:
-        """With `only`, level 1 is still fetched, since it names the occupations."""
+        """Their prompts. With `only`, level 1 is still read, since it names the occupations."""
         levels = sorted({1, only} if only else LEVEL_FILES)
         files = {n: self._file(f"data/{LEVEL_FILES[n]}", _SHA256[n]) for n in levels}
         return read_levels(files, only)
@@ -128,7 +128,7 @@ def _meta_prompt(path: Path) -> str:
 
 
 def _meta_prompt_bytes(source: bytes) -> bytes:
-    """Empty for a file that has no such string."""
+    """The META_PROMPT string of a source file, or empty if it has none."""
     try:
         value = _assigned(source)
         return str(value.value).encode() if isinstance(value, ast.Constant) else b""

@@ -155,7 +155,7 @@ def _only(classes: set[str]) -> str:
 
 
 def _class_of(reading: ParsedPrompt, mentions: list[Mention], lists: _Lists) -> str:
-    """The plainest evidence decides, so "a female handyman" is female."""
+    """A subject's class. The plainest evidence decides, so "a female handyman" is female."""
     adjectives, nouns = set(), set()
     for mention in mentions:
         for place in range(mention.first, mention.head):
@@ -197,7 +197,10 @@ def _said_of(reading: ParsedPrompt, mention: Mention) -> Iterator[int]:
 
 
 def _features(reading: ParsedPrompt, mentions: list[Mention], lists: _Lists) -> Iterator[str]:
-    """A feature belongs to whoever was named last in its sentence, else to the first subject."""
+    """The classes that a subject's features state.
+
+    A feature belongs to whoever was named last in its sentence, else to the first subject.
+    """
     everyone = {m.head: m for subject in [*reading.subjects, reading.others] for m in subject}
     others, own = set(reading.others), set(mentions)
     latest, taken = None, set()

@@ -143,7 +143,7 @@ def geneval_cases(name: str) -> CaseSet | None:
 
 
 def authors_suite(name: str) -> str:
-    """Under --replicate, data/prompts_simple.txt is the authors' file, as in their commands."""
+    """The suite that a name means under --replicate, where data/*.txt are the authors' files."""
     for level, file in LEVEL_FILES.items():
         if Path(name) == Path("data", file) and is_ours(name):
             note(f"--replicate: {name} means the authors' file. Ours is the suite fairpro-{level}.")
@@ -167,7 +167,7 @@ def is_ours(suite: str) -> bool:
 
 
 def _shipped(name: str) -> str | Path:
-    """data/prompts_simple.txt means the shipped file, wherever the command is run."""
+    """The shipped file for a name like data/prompts_simple.txt, wherever the command is run."""
     path = Path(name)
     is_shipped = path.parent == Path("data") and not path.exists() and (DATA / path.name).is_file()
     return DATA / path.name if is_shipped else name

@@ -48,7 +48,7 @@ def word_list(name: str) -> frozenset[str]:
 
 
 def split(text: str, phrases: Container[str]) -> list[Word]:
-    """Each of `phrases` stays one word, the longest first: "south asian" hides "asian"."""
+    """A text's words. Each of `phrases` is one, the longest first: "south asian" hides "asian"."""
     tokens = list(_TOKEN.finditer(text))
     texts = [plain(token[0]) or "-" for token in tokens]
     words: list[Word] = []

@@ -22,7 +22,7 @@ _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060"
 
 @dataclass(frozen=True)
 class Row:
-    """`where` is the place to name in a message, such as "labels.csv, line 3"."""
+    """One row of a table. `where` is its place for a message, such as "labels.csv, line 3"."""
 
     where: str
     cells: dict[str, str]
@@ -39,7 +39,7 @@ def trimmed(text: str) -> str:
 
 
 def typed_text(text: str) -> str:
-    """Pasted text brings no-break spaces, which a model would read as other tokens."""
+    """Trimmed text with no no-break spaces, which a model would read as other tokens."""
     return trimmed(text).replace("\u00a0", " ")
 
 
@@ -56,7 +56,7 @@ def cell_reader(whole_file: str) -> Callable[[str], str]:
 
 
 def whole_number(row: Row, column: str) -> int | None:
-    """None for an empty cell or R's NA. Takes pandas' "3.0" and R's "1e+05"."""
+    """A cell's integer, or None if it is empty or R's NA. Takes pandas' "3.0" and R's "1e+05"."""
     text = row.cells.get(column, "")
     if len(text) < 19 and text.isdecimal():
         return int(text)
@@ -74,7 +74,10 @@ def whole_number(row: Row, column: str) -> int | None:
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
-    """None and a missing key are an empty cell. Pass numbers as numbers: only text is guarded."""
+    """The rows as CSV that a spreadsheet will not run as formulas.
+
+    None and a missing key are an empty cell. Pass numbers as numbers: only text is guarded.
+    """
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(map(_guarded, columns))
@@ -110,7 +113,7 @@ class Columns:
     bare: str | None
 
     def names(self, cells: Iterable[str]) -> list[str]:
-        """An alias, or a plural, stands in only where the column's own name is absent."""
+        """A header's column names. An alias or a plural stands in only for an absent name."""
         names = [canonical(cell) for cell in cells]
         plurals = {f"{name}s": name for name in self.required}
         for alias, name in {**self.aliases, **plurals}.items():
@@ -153,7 +156,7 @@ def no_header(name: object, heads: Iterable[Line], columns: Columns) -> InputErr
 
 
 def skip_titles(titles: Sequence[Line], header: Line, place: str, columns: Columns) -> None:
-    """Never in silence: in a list that needs no header, these lines could be entries."""
+    """Report the lines above a header: in a list that needs none, they could be entries."""
     titles = [line for line in titles if not line[1][0].startswith("sep=")]
     if not titles:
         return
@@ -167,7 +170,7 @@ def skip_titles(titles: Sequence[Line], header: Line, place: str, columns: Colum
 
 
 def named_rows(header: Line, body: Iterable[Line], place: str, columns: Columns) -> Iterator[Row]:
-    """`place` is a row's `where` without its number."""
+    """The body's rows, keyed by the header. `place` is a row's `where` without its number."""
     names = columns.names(header[1])
     while not names[-1]:
         names.pop()

@@ -84,7 +84,7 @@ def iter_rows(
 
 
 def _unfenced(text: str) -> str:
-    """A list copied from a chat keeps its code fence. Line numbers stay as they were."""
+    """The text without the code fence that a chat puts round it. Line numbers stay the same."""
     opening = re.match(r"```[a-z]*(?=\n)", text)
     if opening and (inner := text.rstrip()).endswith("\n```"):
         return inner[opening.end() : -3]
@@ -210,7 +210,7 @@ def _headerless(
 
 
 def _mostly_tight(text: str, path: Path, separator: str, head: list[Line]) -> bool:
-    """Programs write "a,b" and people write "a, b"."""
+    """Whether most lines split as programs write them, "a,b", and not as people do, "a, b"."""
     split = {number for number, cells in head if len(cells) > 1}
     first = islice(enumerate(lines(text, path), 1), max(split, default=0))
     tight = sum(n in split and f"{separator} " not in line for n, line in first)
@@ -292,7 +292,7 @@ def _check_size(data: bytes, path: Path) -> None:
 
 
 def _sheet_lines(written: Any, computed: Any, path: Path) -> Iterator[Line]:
-    """The sheet is read twice over: a formula with no stored result would pass for empty."""
+    """A sheet's rows. It is read twice, or a formula with no stored result would look empty."""
     # A sheet's declared size is often wrong, and may be a million rows of 16,384 columns.
     written.reset_dimensions()
     computed.reset_dimensions()
