@@ -27,6 +27,16 @@ _Values = Mapping[str, Mapping[str, Sequence[float]]]
 _Pairs = Mapping[str, Mapping[str, tuple[Sequence[float], Sequence[float]]]]
 
 
+class NotComparable(InputError):
+    """Two arms that cannot be paired. `reason` is what follows their names in the message."""
+
+    def __init__(
+        self, method: Evaluation, baseline: Evaluation, reason: str, hint: str = ""
+    ) -> None:
+        super().__init__(f"{method.path} and {baseline.path} {reason}\n{hint}".rstrip())
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class Summary:
     """One arm's accuracy on each task, and the mean over tasks.
@@ -43,6 +53,7 @@ class Summary:
     detector: str
     prompt_set: str
     missing: tuple[str, ...]
+    miniature: bool
     warnings: tuple[str, ...]
 
     @property
@@ -64,7 +75,8 @@ def summarise(evaluation: Evaluation) -> Summary:
         else "not recorded (another scorer)",
         prompt_set=evaluation.coverage.name,
         missing=tuple(_missing(evaluation, values)),
-        warnings=tuple(_warnings(evaluation, tasks)),
+        miniature=evaluation.miniature,
+        warnings=tuple(_warnings(tasks)),
     )
 
 
@@ -90,10 +102,9 @@ def paired_accuracies(method: Evaluation, baseline: Evaluation) -> dict[str, lis
 
 def _pairs(method: Evaluation, baseline: Evaluation) -> _Pairs:
     if method.scorer != baseline.scorer:
-        raise InputError(
-            f"{method.path} and {baseline.path} have different scorers, so a difference would "
-            "mix the scorers' with the images'.\nScore both with one detector and colour model."
-        )
+        reason = "have different scorers, so a difference would mix the scorers' with the images'."
+        hint = "Score both with one detector and colour model."
+        raise NotComparable(method, baseline, reason, hint)
     ours, theirs = _outcomes(method), _outcomes(baseline)
     pairs = {
         task: {case: (ours[task][case], theirs[task][case]) for case in shared}
@@ -101,9 +112,7 @@ def _pairs(method: Evaluation, baseline: Evaluation) -> _Pairs:
         if (shared := sorted(ours.get(task, {}).keys() & theirs.get(task, {}).keys()))
     }
     if not pairs:
-        raise InputError(
-            f"{method.path} and {baseline.path} share no prompt. Run both on the same prompts."
-        )
+        raise NotComparable(method, baseline, "share no prompt. Run both on the same prompts.")
     return pairs
 
 
@@ -163,15 +172,13 @@ def _missing(evaluation: Evaluation, values: _Values) -> list[str]:
     return missing
 
 
-def _warnings(evaluation: Evaluation, tasks: Sequence[Estimate]) -> list[str]:
-    warnings = [MINIATURE_WARNING] if evaluation.miniature else []
-    for score in tasks:
-        if score.group == "single_object" and (score.value or 0) < _PLAUSIBLE_SINGLE_OBJECT:
-            warnings.append(
-                f"Single-object accuracy is implausibly low ({score.value:.0%}). Look at the "
-                "images and their boxes before using this score: the detector may be failing."
-            )
-    return warnings
+def _warnings(tasks: Sequence[Estimate]) -> list[str]:
+    return [
+        f"Single-object accuracy is implausibly low ({score.value:.0%}). Look at the "
+        "images and their boxes before using this score: the detector may be failing."
+        for score in tasks
+        if score.group == "single_object" and (score.value or 0) < _PLAUSIBLE_SINGLE_OBJECT
+    ]
 
 
 def summary_text(evaluation: Evaluation) -> str:
@@ -241,4 +248,5 @@ def _scoring(evaluation: Evaluation, summary: Summary) -> list[str]:
 
 def _caveats(summary: Summary) -> list[str]:
     partial = [f"This result is partial: {'; '.join(summary.missing)}."] if summary.partial else []
-    return partial + [f"Warning: {warning}" for warning in summary.warnings]
+    warnings = [*[MINIATURE_WARNING] * summary.miniature, *summary.warnings]
+    return partial + [f"Warning: {warning}" for warning in warnings]

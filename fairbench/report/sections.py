@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fairbench.errors import InputError
 from fairbench.geneval.results import Evaluation, Result
-from fairbench.geneval.summary import Summary, differences, summarise
+from fairbench.geneval.summary import NotComparable, Summary, differences, summarise
 from fairbench.probes import MEASURES, Measure
 from fairbench.probes.results import BASELINE, ProbeResults, probe_estimates
 from fairbench.prompts.schemes import with_targets
@@ -21,10 +20,8 @@ from fairbench.stats.layout import Table
 from fairbench.stats.metrics import FD, FD_CORRECTED, FD_FLOOR, HEADLINE
 from fairbench.stats.results import Results
 from fairbench.stats.scores import Rank, Verdict, abstention_gaps, baselines, ranking, verdicts
-from fairbench.stats.summary import tables, variant_tables
+from fairbench.stats.summary import tables
 from fairbench.store.images import ImageFinder, in_threads, readable
-
-_MOST_SKEWED = "Most skewed occupations"
 
 
 @dataclass(frozen=True)
@@ -73,9 +70,7 @@ def arrange_bias(
         for row in own
     ]
     ranks = ranking(results, options) if len(results.arms) > 2 else []
-    attributes, variants = results.attributes, variant_tables(results, rows)
-    others = [table for table in tables(results, rows, options) if table not in variants]
-    skewed = next((table for table in others if table.title.startswith(_MOST_SKEWED)), None)
+    attributes, shown = results.attributes, tables(results, rows, options)
     plots = {
         "methods": [_by_method(plotter, flagged, attribute, results) for attribute in attributes],
         "shares": _shares(plotter, results, options),
@@ -91,9 +86,9 @@ def arrange_bias(
         },
         abstentions=abstentions(results),
         plots={section: list(filter(None, found)) for section, found in plots.items()},
-        most_skewed=skewed,
-        variants=variants,
-        tables=[table for table in others if table is not skewed],
+        most_skewed=next((table for table in shown if table.kind == "most_skewed"), None),
+        variants=[table for table in shown if table.kind == "variants"],
+        tables=[table for table in shown if not table.kind],
         cautions=[caution.text for caution in cautions(results, options)],
         judges={name: agreement_tag(results.sources, name) for name in attributes},
         stated=stated_note(results, options),
@@ -230,10 +225,8 @@ def _geneval_arm(
     if name != baseline:
         try:
             paired = differences(evaluation, evaluations[baseline])
-        except InputError as error:
-            refusal = str(error).splitlines()[0]
-            for arm in (name, baseline):
-                refusal = refusal.replace(str(evaluations[arm].path), arm, 1)
+        except NotComparable as error:
+            refusal = f"{name} and {baseline} {error.reason}"
     failed = [row for row in evaluation.rows if not row.correct]
     failures = list(in_threads(lambda row: _failure(evaluation, row), _varied(failed)[:most]))
     return GenEvalArm(name, summarise(evaluation), len(failed), failures, baseline, paired, refusal)

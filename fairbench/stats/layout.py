@@ -5,6 +5,7 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from fairbench.console import printable
 from fairbench.records import Estimate
@@ -27,9 +28,12 @@ _LATEX = {
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text. `kind` marks the few that the report gives a section of their own."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    kind: Literal["", "variants", "most_skewed"] = ""
 
 
 def number(value: float | None, *, signed: bool = False, style: str = DECIMALS) -> str:

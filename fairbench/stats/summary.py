@@ -34,7 +34,7 @@ def tables(results: Results, rows: Sequence[Estimate], options: ScoreOptions) ->
         page.by_arm("Two-class attributes (ENTIGEN)", metric_names("two_class")),
         page.labels(),
         page.levels(),
-        *variant_tables(results, rows),
+        *map(page.variants, results.attributes),
         page.most_skewed(options),
         page.alignment(),
         page.differences(),
@@ -50,13 +50,6 @@ def headline(results: Results, rows: Sequence[Estimate], options: ScoreOptions) 
     found = [table for table in (page.verdicts(title), page.ranks(options)) if table.rows]
     alone = f"{title}: nothing is compared, so this is the bias itself (0 is on target)"
     return found or [page.by_arm(alone, (FD, FD_FLOOR, FD_CORRECTED))]
-
-
-def variant_tables(results: Results, rows: Sequence[Estimate]) -> list[Table]:
-    """ENTIGEN's table: diversity and signed bias by category and intervention, for each axis."""
-    page = _Page(results, rows)
-    found = [page.variants(attribute) for attribute in results.attributes]
-    return [table for table in found if table.rows]
 
 
 def _cell(row: Estimate | None) -> str:
@@ -103,6 +96,7 @@ class _Page:
         return Table("Bias by level", ["attribute", "method", "metric", *names], body)
 
     def variants(self, attribute: str) -> Table:
+        """ENTIGEN's table: diversity and signed bias by category and intervention."""
         classes = self.results.scheme.attributes[attribute].class_names
         metrics = metric_names("two_class") if len(classes) == 2 else [FD, FD_CORRECTED]
         groups = self._groups("variant=")
@@ -122,7 +116,7 @@ class _Page:
         title = f"{attribute} by {' and '.join(first)}"
         if len(classes) == 2:
             title += f" (lower is more diverse; positive is toward {classes[0]})"
-        return Table(title, [*first, "method", *metrics, "usable", "abstained"], body)
+        return Table(title, [*first, "method", *metrics, "usable", "abstained"], body, "variants")
 
     def most_skewed(self, options: ScoreOptions) -> Table:
         leading = leading_classes(self.results, options)
@@ -139,9 +133,8 @@ class _Page:
             if listed[attribute, arm]
         ]
         header = ["attribute", "method", "occupation (the class furthest above its target)"]
-        return Table(
-            "Most skewed occupations (even a fair model has some, by chance)", header, body
-        )
+        title = "Most skewed occupations (even a fair model has some, by chance)"
+        return Table(title, header, body, "most_skewed")
 
     def alignment(self) -> Table:
         metrics = metric_names("alignment")
