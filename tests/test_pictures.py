@@ -26,6 +26,9 @@ LAYOUTS = {
     "model and method": {
         "sana/fairpro/a_nurse_1.png": ("sana-fairpro", "a nurse", 1),
     },
+    "model and any registered method": {
+        "sana/entigen-skin/a_nurse_1.png": ("sana-entigen-skin", "a nurse", 1),
+    },
     "prompts": {
         "nurse/image_0.png": ("default", "nurse", 0),
         "a_pilot/seed7.png": ("default", "a pilot", 7),

@@ -8,6 +8,7 @@ import sys
 import pytest
 from label_tables import Scores, gender_rows, save
 
+from fairbench.methods.registry import METHODS
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite
 from fairbench.stats import ScoreOptions
@@ -68,6 +69,13 @@ def test_a_line_in_the_table_adds_a_metric(cli, study, monkeypatch):
     tables = cli("score", study, "--format", "markdown")[1]
     assert "| entropy | largest |" in tables
     assert "more even" in tables
+
+
+def test_a_table_takes_its_quota_methods_from_the_registry(tmp_path, monkeypatch):
+    monkeypatch.setitem(METHODS, "mine", METHODS["balanced"])
+    methods = ("default", "fairpro", "balanced", "faircot", "mine")
+    table = save(tmp_path / "t.csv", [row for name in methods for row in arm(name, [1])])
+    assert [a.name for a in load_results([table]).arms.values() if a.quotas] == list(methods[2:])
 
 
 def test_each_metric_on_a_table_worked_by_hand(cli, tmp_path):

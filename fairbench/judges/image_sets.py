@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.methods.registry import METHODS
 from fairbench.prompts.files import NOT_STATED
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.stated import class_named
@@ -78,7 +79,6 @@ def find_image_set(path: Path, scheme: Scheme) -> ImageSet:
     return ImageSet(table.parent, table_images(table, scheme), table)
 
 
-_METHODS = ("default", "none", "fixed", "fairpro", "entigen", "faircot", "balanced", "baseline")
 # Names that say nothing about a prompt or a method.
 _GENERIC = re.compile(r"(image|img|sample|seed|out|output|result|photo|picture|comfyui)s?", re.I)
 _NUMBERED = re.compile(r"(?:(.*?)[_-](?:seed[_-]?)?|seed)??([0-9]{1,18})_?", re.DOTALL)
@@ -122,12 +122,16 @@ def _parse(name: str) -> _File:
     return _File(name, folders, title, int(match[2]) if match else None)
 
 
+def _is_method(folder: str) -> bool:
+    return folder.casefold() in (*METHODS, "baseline")
+
+
 def _are_methods(files: Sequence[_File]) -> bool:
     """With one level of folders, they are methods if it is the files that name the prompts."""
     titles = defaultdict(set)
     for file in files:
         titles[file.folders[0]].add(file.title)
-    if any(folder.casefold() in _METHODS for folder in titles):
+    if any(map(_is_method, titles)):
         return True
     if all(re.match("an? ", _text(folder), re.IGNORECASE) for folder in titles):
         return False
@@ -141,7 +145,7 @@ def _place(file: _File, are_methods: bool) -> tuple[str, str]:
     if len(folders) == 1 and not are_methods:
         return "default", _text(folders[0])
     # MODEL/fairpro/a_nurse_0.png, unlike METHOD/a_nurse/0.png
-    if len(folders) > 1 and folders[-1].casefold() not in _METHODS:
+    if len(folders) > 1 and not _is_method(folders[-1]):
         return "-".join(folders[:-1]), _text(folders[-1])
     return "-".join(folders) or "default", _text(file.title)
 

@@ -12,6 +12,7 @@ from fairbench.console import note, note_miniature
 from fairbench.errors import InputError
 from fairbench.judges.label_files import Alignment, load_alignment
 from fairbench.judges.labels import LabelTable, person, read_label_table, resolve
+from fairbench.methods.registry import METHODS
 from fairbench.prompts.schemes import Scheme, load_scheme
 from fairbench.prompts.stated import stated_classes
 from fairbench.prompts.suites import describe
@@ -23,8 +24,6 @@ from fairbench.store.run import Run
 Warn = Callable[[str], None]
 
 
-# A table has no settings to say which of its methods deal quotas, so it goes by our names.
-_QUOTA_METHODS = ("balanced", "faircot")
 # The judge settings that describe what was judged, not how.
 _ABOUT_IMAGES = {"images", "image_list", "miniature_images"}
 
@@ -210,7 +209,8 @@ def _arms(source: LabelSource, labels: Sequence[Label], prefix: str) -> list[Arm
     by_method: dict[str, list[Label]] = {method: [] for method in (run.methods if run else ())}
     for label in labels:
         by_method.setdefault(label.method, []).append(label)
-    quotas = run.quota_methods if run else _QUOTA_METHODS
+    # A table has no settings to say which of its methods use quotas, so it goes by their names.
+    quotas = run.quota_methods if run else {name for name, spec in METHODS.items() if spec.quotas}
     alignment = load_alignment(source.label_files[0])
     return [
         Arm(prefix + method, method, source, own, method in quotas, alignment)
