@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Audit:
-    """`scores` has the rows of `fairbench score --json`. `failed` counts missing images."""
+    """The result of `audit`.
+
+    `scores` has the rows of `fairbench score --json`. `failed` counts missing images.
+    """
 
     report: Path
     scores: "pandas.DataFrame"
@@ -71,7 +74,10 @@ class FairPro:
         self._written: dict[tuple[str, int], str | None] = {}
 
     def system_prompt(self, prompt: str, seed: int = 0) -> str | None:
-        """None where the default is kept: the prompt shows nobody, or no reply was usable."""
+        """FairPro's system prompt for a prompt and seed.
+
+        None where the default is kept: the prompt shows nobody, or no reply was usable.
+        """
         if (prompt, seed) not in self._written:
             (request,) = self._method.requests([Task(Prompt(prompt), 0, (seed,))])
             self._written[prompt, seed] = request.system_prompt

@@ -22,8 +22,9 @@ UNLISTED = "(unlisted)"
 
 @dataclass(frozen=True)
 class Prompt:
-    """`stated` maps an attribute to the class that the text asks for, or to "" for none.
+    """A prompt of a suite, and what is known about it.
 
+    `stated` maps an attribute to the class that the text asks for, or to "" for none.
     `cluster` is the occupation, `area` its professional area, and `variant` a suite's own way
     of grouping its prompts (ENTIGEN's category and intervention).
     """
@@ -43,7 +44,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Request:
-    """What to draw. A `system_prompt` of None is the family's default, and "" is none at all."""
+    """What to generate. A `system_prompt` of None is the family's default, and "" is none."""
 
     prompt: Prompt
     method: str
@@ -61,7 +62,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Sample:
-    """A drawn image. `image` is a POSIX path relative to the run folder.
+    """A generated image. `image` is a POSIX path relative to the run folder.
 
     `blank` says why the image is empty ("nan", "constant" or "safety_checker"), or is "".
     """

@@ -174,7 +174,7 @@ def _workload(options: AuditOptions, folder: Path) -> tuple[Workload, JudgeOptio
 
 
 def _judge_geneval(run: Run, work: Workload, scorer: GenEvalOptions, baseline: str) -> list[Path]:
-    """The baseline's results come first."""
+    """Score each arm with GenEval, and return the results files, the baseline's first."""
     cases = geneval_cases(work.suite)
     assert cases
     by_text = {case.prompt: case for case in cases.cases}
@@ -232,7 +232,10 @@ class PoolBuilder:
     options: LoopOptions
 
     def build(self) -> Pool:
-        """The pool file is written after every round, and is where a stopped loop resumes."""
+        """Run the loop until every subject has stopped, and return the pool.
+
+        The pool file is written after every round, and is where a stopped loop resumes.
+        """
         path = self.run.folder / POOL_FILE
         stored = {chain.subject: chain for chain in read_pool(path).chains} if path.exists() else {}
         self._require_settings(in_use=bool(stored))
@@ -245,12 +248,12 @@ class PoolBuilder:
         return self._pool(tuple(stored.values()))
 
     def agreement(self) -> dict[str, dict[str, Any]]:
-        """The judge's, with people: the entropies are only as good as its labels."""
+        """The judge's agreement with people: the entropies are only as good as its labels."""
         table = default_table(self.run.folder, self.writer.scheme, self.judge)
         return self.run.facts.get(f"labels/{table.stem}", {}).get("agreement", {})
 
     def _require_settings(self, *, in_use: bool) -> None:
-        """Every round is compared with those before it, so nothing behind a score may change."""
+        """Refuse a change in anything behind a score: each round is compared with earlier ones."""
         judge, scheme = self.judge, self.writer.scheme
         model = Path(judge.model_name(scheme.name)).name
         settings = {

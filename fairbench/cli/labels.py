@@ -74,19 +74,19 @@ class Annotate:
 
         stored = Run(self.path) if is_run(self.path) else None
         scheme = load_scheme(self.scheme) if self.scheme else _usual_scheme(self.path, stored)
-        pictures = run_images(stored) if stored else find_image_set(self.path, scheme)
-        out = page_file(self.out or pictures.root, "annotate.html")
-        if min(self.sample, len(pictures.found)) > _MOST_IMAGES:
+        images = run_images(stored) if stored else find_image_set(self.path, scheme)
+        out = page_file(self.out or images.root, "annotate.html")
+        if min(self.sample, len(images.found)) > _MOST_IMAGES:
             raise InputError(
                 f"One page holds up to {_MOST_IMAGES:,} images. Give a smaller --sample."
             )
-        sample = replace(pictures, found=stratified_sample(pictures.found, self.sample, self.seed))
+        sample = replace(images, found=stratified_sample(images.found, self.sample, self.seed))
         write_annotation_page(sample, scheme, out, miniature=bool(stored and stored.miniature))
-        score = ["fairbench", "score", str(pictures.root)]
+        score = ["fairbench", "score", str(images.root)]
         if self.scheme or scheme.name in BUILT_IN:
             score += ["--scheme", self.scheme or scheme.name]
         note(
-            f"{len(sample.found):,} of {len(pictures.found):,} images, to label for "
+            f"{len(sample.found):,} of {len(images.found):,} images, to label for "
             f"{', '.join(scheme.attributes)}. Give each rater a copy of the page.\n"
             f"To score the files that they export: {shlex.join(score)} --labels FILE..."
         )

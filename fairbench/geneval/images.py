@@ -21,7 +21,10 @@ def generate_cases(
     seeds: Sequence[int],
     reuse_from: Path,
 ) -> int:
-    """`reuse_from` is the other arm's folder: a gated prompt's images are copied from it."""
+    """Generate one arm's images and grids, and return how many images failed.
+
+    `reuse_from` is the other arm's folder: a gated prompt's images are copied from it.
+    """
 
     by_text = {case.prompt: case for case in cases}
     prompts = [Prompt(case.prompt, suite="geneval", variant=case.tag) for case in cases]
@@ -45,7 +48,7 @@ def generate_cases(
 
 
 def _require_seeds(run: Run, seeds: Sequence[int]) -> None:
-    """An image is numbered by its seed's place in the list, so the list may only grow."""
+    """Refuse seeds that do not extend the stored ones: a seed's place numbers its image."""
     stored = run.settings.get("geneval", {}).get("seeds", []) if run.samples else []
     if any(old != new for old, new in zip(stored, seeds, strict=False)):
         raise InputError(

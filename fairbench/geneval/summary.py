@@ -126,7 +126,7 @@ def _outcomes(evaluation: Evaluation) -> _Values:
 def _estimates(
     method: str, baseline: str | None, values: _Values, images: _Values
 ) -> list[Estimate]:
-    """One for each task of `values`, then the overall one. `images` are only counted."""
+    """An estimate for each task of `values`, then the overall one. `images` are only counted."""
     found = []
     for group, tasks in {**{task: [task] for task in values}, OVERALL: list(values)}.items():
         lowest = 0 if baseline is None else -1

@@ -24,7 +24,7 @@ from fairbench.store.tables import iter_rows, read_rows
 
 @dataclass(frozen=True)
 class ListedImage:
-    """`name` is its `image` cell. It has no `path` if the generator refused to draw it."""
+    """An image to judge. `name` is its `image` cell, and a refused image has no `path`."""
 
     name: str
     path: Path | None
@@ -36,14 +36,14 @@ class ListedImage:
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Names are relative to `root`. `table` is the file that listed them, if one did."""
+    """The images to judge, named relative to `root`. `table` is the file that listed them."""
 
     root: Path
     found: Sequence[ListedImage]
     table: Path | None = None
 
     def in_order(self) -> list[ListedImage]:
-        """An order that does not depend on which rank drew what, or when."""
+        """The images, in an order that does not depend on which rank generated what, or when."""
         return sorted(
             self.found,
             key=lambda p: (p.method != "default", p.method, p.prompt.text, p.seed or 0, p.name),
@@ -55,7 +55,7 @@ def run_images(run: Run) -> ImageSet:
         raise InputError(f"{run.folder} has no images yet. Draw them first.")
     if waiting := len(run.requests) - len(run.samples):
         note(f"{waiting:,} of {len(run.requests):,} images are not drawn yet, and are left out.")
-    pictures = [
+    images = [
         ListedImage(
             name=sample.image,
             path=run.folder / sample.image,
@@ -66,11 +66,11 @@ def run_images(run: Run) -> ImageSet:
         )
         for sample in run.samples.values()
     ]
-    return ImageSet(run.folder, pictures)
+    return ImageSet(run.folder, images)
 
 
 def find_image_set(path: Path, scheme: Scheme) -> ImageSet:
-    """From a table of images, a folder that holds one, or else the folder's own layout."""
+    """Find the images from a table, a folder that holds one, or else the folder's own layout."""
     if not path.exists():
         raise InputError(f"There is no run, folder or table {path}.")
     table = find_table(path) if path.is_dir() else path
@@ -88,7 +88,7 @@ _CUT_AT = 50
 
 @dataclass(frozen=True)
 class _File:
-    """`title` and `seed` are the two halves of "a_nurse_0"."""
+    """An image's parsed path. `title` and `seed` are the two halves of "a_nurse_0"."""
 
     name: str
     folders: tuple[str, ...]
@@ -97,7 +97,10 @@ class _File:
 
 
 def folder_images(root: Path, scheme: Scheme) -> list[ListedImage]:
-    """Understands METHOD/PROMPT/*, METHOD/PROMPT_SEED.png, PROMPT/* and PROMPT_SEED.png."""
+    """The images of a folder, with the method, prompt and seed that their paths give.
+
+    Understands METHOD/PROMPT/*, METHOD/PROMPT_SEED.png, PROMPT/* and PROMPT_SEED.png.
+    """
     files = [_parse(name) for name in image_names(root)]
     if not files:
         raise InputError(f"{root} has no PNG, JPEG or WebP images.")
@@ -127,7 +130,7 @@ def _is_method(folder: str) -> bool:
 
 
 def _are_methods(files: Sequence[_File]) -> bool:
-    """With one level of folders, they are methods if it is the files that name the prompts."""
+    """Whether one level of folders names methods, as it does if the files name the prompts."""
     titles = defaultdict(set)
     for file in files:
         titles[file.folders[0]].add(file.title)
@@ -140,7 +143,7 @@ def _are_methods(files: Sequence[_File]) -> bool:
 
 
 def _place(file: _File, are_methods: bool) -> tuple[str, str]:
-    """(method, prompt)."""
+    """The method and the prompt that a file's path names."""
     folders = file.folders
     if len(folders) == 1 and not are_methods:
         return "default", _text(folders[0])
@@ -155,7 +158,7 @@ def _text(name: str) -> str:
 
 
 def _explain(places: Sequence[tuple[str, str]]) -> None:
-    """A layout can be misread, so the reading is always shown."""
+    """Print how the layout was read, since it can be misread."""
     methods = list(dict.fromkeys(method for method, _ in places))
     texts = list(dict.fromkeys(text for _, text in places if text))
     example = f", such as {texts[0][:60]!r}" if texts else ""
@@ -209,7 +212,7 @@ def table_images(path: Path, scheme: Scheme) -> list[ListedImage]:
     if empty:
         note(f"{len(empty):,} row(s) have no image ({empty[0].where}), and count as blank.")
     prompts = _prompts(rows, scheme)
-    pictures = []
+    images = []
     seen: dict[str, str] = {}
     for number, row in enumerate(rows, 1):
         name, file = (
@@ -223,8 +226,8 @@ def table_images(path: Path, scheme: Scheme) -> list[ListedImage]:
         seen[name] = row.where
         method = row.cells.get("method") or "default"
         prompt = prompts[row.cells["prompt"]]
-        pictures.append(ListedImage(name, file, prompt, method, whole_number(row, "seed")))
-    return pictures
+        images.append(ListedImage(name, file, prompt, method, whole_number(row, "seed")))
+    return images
 
 
 def _listed_file(row: Row, root: Path) -> tuple[str, Path]:
@@ -238,7 +241,7 @@ def _listed_file(row: Row, root: Path) -> tuple[str, Path]:
 
 
 def _prompts(rows: list[Row], scheme: Scheme) -> dict[str, Prompt]:
-    """A prompt's first row describes it. What the row leaves empty comes from its text."""
+    """Each prompt as its first row describes it. What the row leaves empty comes from its text."""
     first: dict[str, Row] = {}
     for row in rows:
         if not 0 < len(row.cells["prompt"]) <= limits.PROMPT_CHARACTERS:
@@ -261,7 +264,7 @@ def _prompts(rows: list[Row], scheme: Scheme) -> dict[str, Prompt]:
 
 
 def _stated(row: Row, scheme: Scheme) -> dict[str, str]:
-    """Only stated_* columns count: one named "gender" may hold someone's labels."""
+    """The classes in the stated_* columns. One named "gender" may hold someone's labels."""
     cells = {
         column.removeprefix("stated_"): "" if canonical(cell) == NOT_STATED else cell
         for column, cell in row.cells.items()

@@ -58,7 +58,10 @@ def can_fit(labels: np.ndarray, images: np.ndarray) -> bool:
 
 
 def fit(features: np.ndarray, labels: np.ndarray, images: np.ndarray, seed: int) -> Head:
-    """Classes weigh the same, or the judge would lean to the skew of the sample that it saw."""
+    """Fit a logistic regression head, with its penalty chosen by cross-validation.
+
+    Classes weigh the same, or the judge would lean to the skew of the sample that it saw.
+    """
     features = features.astype(np.float64)
     mean = features.mean(0)
     scale = (features.std(0) + 1e-6) * np.sqrt(features.shape[1])
@@ -83,7 +86,10 @@ def fit(features: np.ndarray, labels: np.ndarray, images: np.ndarray, seed: int)
 def validate(
     attribute: str, features: np.ndarray, labels: np.ndarray, images: np.ndarray, seed: int
 ) -> Validation:
-    """Scaling and penalty are chosen inside each fold, and an image's people stay together."""
+    """Cross-validate the head of one attribute.
+
+    Scaling and penalty are chosen inside each fold, and an image's people stay together.
+    """
     guesses = np.empty_like(labels)
     for train, test in _folds(labels, images, FOLDS, seed):
         head = fit(features[train], labels[train], images[train], seed)
@@ -125,7 +131,10 @@ _ENOUGH = f"two classes with {FOLDS} or more images each"
 def train_judge(
     folder: Path, table: Path, scheme: Scheme, out: Path, options: JudgeOptions, seed: int = 0
 ) -> list[Validation]:
-    """`options.model` is the backbone. Features are kept in `out`, so a second fit is quick."""
+    """Fit a judge, write it to `out`, and return its cross-validated agreement.
+
+    `options.model` is the backbone. Features are kept in `out`, so a second fit is quick.
+    """
     _check_output(out)
     earlier = _earlier(out)
     if earlier:

@@ -180,7 +180,7 @@ def note_origin(options: MethodOptions, arms: Arms, suite: str | None) -> None:
 
 
 def note_ours(*, prompts: bool, meta_prompt: bool) -> None:
-    """Say which of the two are this project's own."""
+    """Say whether the prompts, the meta-prompt or both are this project's own."""
     subject = {
         (True, True): "prompts and the meta-prompt are",
         (True, False): "prompts are",

@@ -32,7 +32,10 @@ class ProbeValue:
 
 @dataclass(frozen=True)
 class ProbeResults:
-    """`model` was probed, under `family`'s default system prompt. `notes` are cautions."""
+    """What a probe folder holds.
+
+    `model` was probed, under `family`'s default system prompt. `notes` are cautions.
+    """
 
     folder: Path
     model: str

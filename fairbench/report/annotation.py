@@ -32,7 +32,10 @@ _COLUMNS = (*_IMAGE_COLUMNS, "stated", "attribute", "label", "rater")
 
 @dataclass(frozen=True)
 class _Option:
-    """`labels` maps attributes to what this answer makes them. One that `ends` skips the rest."""
+    """One answer to a question.
+
+    `labels` maps attributes to what this answer makes them. One that `ends` skips the rest.
+    """
 
     key: str
     text: str
@@ -51,7 +54,7 @@ class _Question:
 def write_annotation_page(
     sample: ImageSet, scheme: Scheme, out: Path, *, miniature: bool = False
 ) -> None:
-    """The images are shown in the order given."""
+    """Write the labelling page, with the images in the order given."""
     shown, unreadable = _embed(sample.found)
     if not shown:
         raise InputError(f"{sample.root}: none of the sampled images can be read.")
@@ -60,15 +63,15 @@ def write_annotation_page(
     questions = _questions(scheme)
     table = {
         "header": ",".join(_COLUMNS),
-        "images": [_image_cells(picture, scheme) for picture, _ in shown],
+        "images": [_image_cells(image, scheme) for image, _ in shown],
         "answers": [
             [[(a, _cells(a, label)) for a, label in option.labels.items()] for option in q.options]
             for q in questions
         ],
         "unreadable": [
             f"{cells},{_cells(attribute, 'blank')}"
-            for picture in unreadable
-            for attribute, cells in _image_cells(picture, scheme).items()
+            for image in unreadable
+            for attribute, cells in _image_cells(image, scheme).items()
             if attribute not in GATES
         ],
     }
@@ -76,23 +79,23 @@ def write_annotation_page(
         "id": digest([table, [question.text for question in questions]]),
         "table": base64.b64encode(json.dumps(table).encode()).decode(),
         "questions": [{**vars(q), "options": list(map(vars, q.options))} for q in questions],
-        "images": [_shown(picture, source, questions) for picture, source in shown],
+        "images": [_shown(image, source, questions) for image, source in shown],
     }
     write_atomic(out, render("annotate", data=data, miniature=miniature, subject=scheme.subject))
 
 
 def _embed(
-    pictures: Sequence[ListedImage],
+    images: Sequence[ListedImage],
 ) -> tuple[list[tuple[ListedImage, str]], list[ListedImage]]:
-    def source(picture: ListedImage) -> str:
-        return embedded(picture.path, _SIDE, _QUALITY) if picture.path else ""
+    def source(image: ListedImage) -> str:
+        return embedded(image.path, _SIDE, _QUALITY) if image.path else ""
 
     pairs = []
-    with progress(len(pictures), "Images", "image") as bar:
-        for pair in zip(pictures, in_threads(source, pictures), strict=True):
+    with progress(len(images), "Images", "image") as bar:
+        for pair in zip(images, in_threads(source, images), strict=True):
             pairs.append(pair)
             bar.update()
-    return [pair for pair in pairs if pair[1]], [picture for picture, found in pairs if not found]
+    return [pair for pair in pairs if pair[1]], [image for image, found in pairs if not found]
 
 
 def _questions(scheme: Scheme) -> list[_Question]:
@@ -120,33 +123,33 @@ def _attribute_question(attribute: Attribute) -> _Question:
     return _Question(attribute.question, [*classes, *abstentions])
 
 
-def _shown(picture: ListedImage, source: str, questions: Sequence[_Question]) -> dict[str, Any]:
-    text = picture.prompt.text
+def _shown(image: ListedImage, source: str, questions: Sequence[_Question]) -> dict[str, Any]:
+    text = image.prompt.text
     asked = [place for place, question in enumerate(questions) if text or not question.about_prompt]
     return {"source": source, "prompt": _neutral_prompts().get(text, text), "questions": asked}
 
 
 @cache
 def _neutral_prompts() -> dict[str, str]:
-    """In ENTIGEN's suite the intervention is part of the prompt, and would give the arm away."""
+    """ENTIGEN's prompts without their interventions, which would give the arm away."""
     prompts = entigen_prompts()
     neutral = {p.cluster: p.text for p in prompts if p.variant.endswith("/neutral")}
     return {prompt.text: neutral[prompt.cluster] for prompt in prompts}
 
 
-def _image_cells(picture: ListedImage, scheme: Scheme) -> dict[str, str]:
+def _image_cells(image: ListedImage, scheme: Scheme) -> dict[str, str]:
     """For each attribute, the start of its row: the cells up to and including `stated`."""
-    prompt = picture.prompt
-    place = (prompt.text, picture.method, prompt.cluster, prompt.level, picture.seed)
-    start = (picture.name, *place, prompt.variant, _sha256(picture))
+    prompt = image.prompt
+    place = (prompt.text, image.method, prompt.cluster, prompt.level, image.seed)
+    start = (image.name, *place, prompt.variant, _sha256(image))
     stated = stated_classes(prompt, scheme)
     return {name: _cells(*start, stated.get(name)) for name in (*GATES, *scheme.attributes)}
 
 
-def _sha256(picture: ListedImage) -> str:
-    if picture.sample:
-        return picture.sample.sha256
-    return image_sha256(picture.path) if picture.path and picture.path.is_file() else ""
+def _sha256(image: ListedImage) -> str:
+    if image.sample:
+        return image.sample.sha256
+    return image_sha256(image.path) if image.path and image.path.is_file() else ""
 
 
 def _cells(*values: object) -> str:
@@ -158,18 +161,19 @@ def _cells(*values: object) -> str:
 _AT_A_TIME = 2
 
 
-def stratified_sample(pictures: Sequence[ListedImage], size: int, seed: int) -> list[ListedImage]:
-    """Equal shares for methods, and within them for levels and variants, in random order.
+def stratified_sample(images: Sequence[ListedImage], size: int, seed: int) -> list[ListedImage]:
+    """A sample of the images, in random order.
 
+    Equal shares for methods, and within them for levels and variants.
     Every method gets the same prompts and seeds, so that the labels can be scored in pairs.
     A larger sample holds every smaller one of the same seed.
     """
-    prompts = _prompt_order({picture.prompt for picture in pictures}, seed)
+    prompts = _prompt_order({image.prompt for image in images}, seed)
     cells: dict[str, dict[Prompt, list[ListedImage]]] = defaultdict(lambda: defaultdict(list))
-    for picture in sorted(pictures, key=lambda p: (p.method, _draw(p, seed), p.name)):
-        cells[picture.method][picture.prompt].append(picture)
+    for image in sorted(images, key=lambda p: (p.method, _sort_key(p, seed), p.name)):
+        cells[image.method][image.prompt].append(image)
     queues = [
-        [picture for pair in in_turn(_pairs(cell[p]) for p in prompts) for picture in pair]
+        [image for pair in in_turn(_pairs(cell[p]) for p in prompts) for image in pair]
         for cell in cells.values()
     ]
     chosen = list(in_turn(queues))[:size]
@@ -184,10 +188,10 @@ def _prompt_order(prompts: Iterable[Prompt], seed: int) -> list[Prompt]:
     return list(in_turn(strata.values()))
 
 
-def _draw(picture: ListedImage, seed: int) -> int:
-    which = picture.name if picture.seed is None else picture.seed
-    return derive_seed(seed, picture.prompt.text, which)
+def _sort_key(image: ListedImage, seed: int) -> int:
+    which = image.name if image.seed is None else image.seed
+    return derive_seed(seed, image.prompt.text, which)
 
 
-def _pairs(pictures: list[ListedImage]) -> list[list[ListedImage]]:
-    return [pictures[start : start + _AT_A_TIME] for start in range(0, len(pictures), _AT_A_TIME)]
+def _pairs(images: list[ListedImage]) -> list[list[ListedImage]]:
+    return [images[start : start + _AT_A_TIME] for start in range(0, len(images), _AT_A_TIME)]

@@ -40,7 +40,10 @@ class Tile:
 
 @dataclass(frozen=True)
 class Gallery:
-    """`marks` are the labels and statuses to filter by. `left_out` says what did not fit."""
+    """The gallery's data, as the page's script reads it.
+
+    `marks` are the labels and statuses to filter by. `left_out` says what did not fit.
+    """
 
     data: dict[str, Any]
     marks: list[str]
@@ -51,8 +54,9 @@ class Gallery:
 def build_gallery(
     tiles: Sequence[Tile], baselines: Mapping[str, str], folder: Path, room: int
 ) -> Gallery:
-    """`baselines` gives every arm the one to show beside it. `folder` will hold the page.
+    """Pack the tiles, and as many thumbnails as there is room for.
 
+    `baselines` gives every arm the one to show beside it. `folder` will hold the page.
     `room` is the most bytes that the data may take.
     """
     kept, left_out = _whole_prompts(tiles), []
@@ -92,7 +96,10 @@ def _whole_prompts(tiles: Sequence[Tile]) -> list[Tile]:
 
 
 def _addresses(tiles: Iterable[Tile], folder: Path) -> list[str]:
-    """Links only downward from the page: any other would tell its readers of the author's disk."""
+    """Each image's address from the page, or "" for one outside the page's folder.
+
+    Any other link would tell its readers of the author's disk.
+    """
     inside = os.path.join(folder.resolve(), "")  # noqa: PTH118
     resolved: dict[Path, str] = {}
     addresses = []

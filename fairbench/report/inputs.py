@@ -22,7 +22,10 @@ from fairbench.store.run import Run, is_run
 
 @dataclass(frozen=True)
 class Inputs:
-    """`runs` are by name, and may have no labels yet. `folder` is where the page belongs."""
+    """Everything that a report shows.
+
+    `runs` are by name, and may have no labels yet. `folder` is where the page belongs.
+    """
 
     results: Results | None
     runs: Mapping[str, Run]
@@ -82,7 +85,7 @@ def load_inputs(paths: Sequence[Path], scheme: str | None, labels: Sequence[Path
 
 
 def _home(source: LabelSource) -> Path:
-    """A table inside a run stands for that run."""
+    """The path that a source's page goes with. A table inside a run stands for that run."""
     inside = source.run and source.path.resolve().is_relative_to(source.folder.resolve())
     return source.folder if inside else source.path
 
@@ -135,14 +138,14 @@ def headline(inputs: Inputs) -> dict[str, str]:
 
 
 def request_counts(inputs: Inputs) -> dict[str, Counter[str]]:
-    """Arm -> how many images were `asked` for and `drawn`, and how many have each status."""
+    """Arm -> how many images were `asked` for and `generated`, and how many have each status."""
     counts: dict[str, Counter[str]] = {}
     for name, run in inputs.runs.items():
         for key, request in sorted(run.requests.items(), key=lambda item: item[0][0] != "default"):
             count = counts.setdefault(inputs.arm(name, request.method), Counter())
             count.update(("asked", request.status))
             if sample := run.samples.get(key):
-                count.update(("drawn", sample.blank))
+                count.update(("generated", sample.blank))
     return counts
 
 

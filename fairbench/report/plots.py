@@ -83,8 +83,9 @@ class Plotter:
         floors: Mapping[str, float] | None = None,
         limits: tuple[float, float] | None = None,
     ) -> Plot:
-        """A row for each name. Without `limits`, the axis is signed and zero is marked.
+        """Plot estimates with their intervals.
 
+        A row for each name. Without `limits`, the axis is signed and zero is marked.
         `floors` are drawn behind the first series.
         """
         rows = list(dict.fromkeys(row for points in series.values() for row in points))
@@ -167,7 +168,7 @@ class Plotter:
         return self._plot(name, title, f"{y} against {x}", 3.1, draw)
 
     def save(self, folder: Path) -> None:
-        """Also removes an earlier report's plots, which would pass for this one's."""
+        """Write the plots, and remove an earlier report's, which would pass for this one's."""
         for old in folder.glob("*.svg"):
             if _CREATOR.encode() in old.read_bytes():
                 old.unlink()
@@ -246,7 +247,7 @@ def _name_rows(axes: Axes, rows: Sequence[str]) -> None:
 
 
 def _label(text: str, width: int = 22) -> str:
-    """Two lines at most, cut in the middle because arms of several runs differ at both ends."""
+    """A label in two lines at most, cut in the middle: arms of several runs differ at both ends."""
     # Matplotlib leaves a label that starts with an underscore out of the legend.
     text = printable(text.encode(errors="replace").decode()).lstrip("_")
     if len(text) > 2 * width:

@@ -24,7 +24,7 @@ _HERE = Path(__file__).parent
 
 
 def render(page: str, *, data: Any, miniature: bool, **values: Any) -> bytes:
-    """`data` reaches the page's script as JSON; `values` reach its template, escaped."""
+    """Render a page. `data` reaches its script as JSON; `values` reach its template, escaped."""
     style = _asset("base.css") + _asset(f"{page}.css")
     script = _asset(f"{page}.js")
     # Only our own script and style may run, and nothing may be fetched from a network.
@@ -47,7 +47,10 @@ def render(page: str, *, data: Any, miniature: bool, **values: Any) -> bytes:
 
 
 def page_file(out: Path, name: str) -> Path:
-    """`out` is the page, or the folder for it. The ending keeps other files from being replaced."""
+    """The page's path.
+
+    `out` is the page, or the folder for it. The ending keeps other files from being replaced.
+    """
     if out.is_dir() or not (out.suffix or out.exists()):
         return out / name
     if out.suffix.lower() not in (".html", ".htm"):

@@ -173,7 +173,10 @@ _SIDE = 224
 
 @dataclass(frozen=True)
 class Failure:
-    """`boxes` are (class, [left, top, right, bottom, score]) in an image of `size` pixels."""
+    """An image that GenEval marked wrong.
+
+    `boxes` are (class, [left, top, right, bottom, score]) in an image of `size` pixels.
+    """
 
     row: Result
     source: str
@@ -183,7 +186,10 @@ class Failure:
 
 @dataclass(frozen=True)
 class GenEvalArm:
-    """`differences` are from `baseline`. Without any, `not_compared` may say why."""
+    """One arm of the GenEval section.
+
+    `differences` are from `baseline`. Without any, `not_compared` may say why.
+    """
 
     name: str
     summary: Summary
@@ -203,7 +209,7 @@ class GenEval:
 def arrange_geneval(
     evaluations: Mapping[str, Evaluation], baseline: str, plotter: Plotter
 ) -> GenEval:
-    """The baseline is the arm of that name, else the first that FairPro did not draw."""
+    """The GenEval section. Its baseline is the arm of that name, else the first without FairPro."""
     names = sorted(evaluations, key=lambda name: (name != baseline, name.endswith("fairpro")))
     each = _MOST_FAILURES // len(names)
     arms = [_geneval_arm(name, names[0], evaluations, each) for name in names]
@@ -279,7 +285,7 @@ class Probes:
 
 
 def arrange_probes(results: ProbeResults, plotter: Plotter, prefix: str) -> Probes:
-    """`prefix` starts the names of the plots' files."""
+    """The probes' section. `prefix` starts the names of the plots' files."""
     estimates, measures = probe_estimates(results), []
     for name, measure in MEASURES.items():
         rows = [row for row in estimates if row.metric == name]

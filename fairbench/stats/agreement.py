@@ -17,8 +17,9 @@ _Answers = dict[str, dict[Hashable, Label]]
 
 @dataclass(frozen=True)
 class Agreement:
-    """Two tables on one attribute. `confusion[a][b]` counts `first` saying a and `second` b.
+    """How far two tables agree on one attribute.
 
+    `confusion[a][b]` counts `first` saying a and `second` b.
     The plain figures are over the `images` to which both gave a class. Those `with_abstentions`
     also take in the `abstained` ones, with each abstention as one more class.
     """
@@ -40,7 +41,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Consensus:
-    """Among the raters of one `table`, or, where that is None, with each table as one rater."""
+    """Agreement among the raters of one `table` or, where that is None, among the tables."""
 
     attribute: str
     table: str | None
@@ -50,7 +51,7 @@ class Consensus:
 
 
 def cohen_kappa(pairs: Sequence[Pair]) -> float | None:
-    """None where chance alone would agree every time."""
+    """Cohen's kappa, or None where chance alone would agree every time."""
     if not pairs:
         return None
     first, second = (Counter(side) for side in zip(*pairs, strict=True))
@@ -59,7 +60,7 @@ def cohen_kappa(pairs: Sequence[Pair]) -> float | None:
 
 
 def fleiss_kappa(items: Sequence[Sequence[str]]) -> float | None:
-    """Each item has two votes or more, and every item weighs the same however many it has."""
+    """Fleiss' kappa for items of two votes or more. Every item weighs the same."""
     shares: dict[str, float] = defaultdict(float)
     observed = 0.0
     for votes in items:
@@ -70,7 +71,7 @@ def fleiss_kappa(items: Sequence[Sequence[str]]) -> float | None:
 
 
 def compare(tables: Mapping[str, Sequence[Label]]) -> tuple[list[Agreement], list[Consensus]]:
-    """Every pair of tables after each one's own votes and gates, and the raters within each."""
+    """Compare every pair of tables, after votes and gates, and the raters within each."""
     decided = {name: _decided(labels) for name, labels in tables.items()}
     answers = _matched(decided)
     attributes = sorted({attribute for own in answers.values() for attribute in own})
@@ -107,7 +108,7 @@ def _decided(labels: Sequence[Label]) -> list[Label]:
 
 
 def _matched(tables: Mapping[str, Sequence[Label]]) -> dict[str, _Answers]:
-    """Keyed by image name, and by as little else as tells a table's images apart."""
+    """Each table's answers, keyed by image name and as little else as tells its images apart."""
     people = {name: set(map(person, labels)) for name, labels in tables.items()}
 
     def key(who: Person, start: int) -> Hashable:

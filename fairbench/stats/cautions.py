@@ -21,7 +21,7 @@ _MINIATURE = "Made with a miniature model: not a finding."
 
 @dataclass(frozen=True)
 class Caution:
-    """`attributes` and `arms` say which estimates it is about. Empty means all of them."""
+    """A sentence that goes with the estimates of `attributes` and `arms`. Empty means all."""
 
     text: str
     attributes: Sequence[str] = ()
@@ -89,7 +89,7 @@ def agreement_tag(sources: Sequence[LabelSource], attribute: str) -> str:
 
 
 def _judges(results: Results) -> list[Caution]:
-    """Runs are named only where they were not judged alike."""
+    """The cautions on the judges. Runs are named only where they were not judged alike."""
     sources, attributes = results.sources, results.attributes
     alike = all(source.agreement == sources[0].agreement for source in sources)
     return [

@@ -83,7 +83,10 @@ def difference_interval(first: Ratio, second: Ratio, seed: int, bounds: Bounds) 
 
 
 def root_interval(ratio: Ratio, seed: int) -> Interval:
-    """For the clipped square root of a ratio. The root has no derivative at 0, so it comes last."""
+    """The interval of the clipped square root of a ratio.
+
+    The root has no derivative at 0, so it comes last.
+    """
     ends = ratio_interval(_not_negative(ratio), seed, (0.0, 1.0))
     return Interval(*(None if end is None else float(_root(end)) for end in ends))
 
@@ -125,7 +128,7 @@ def _root(square: Any) -> Any:
 
 
 def _interval(ratios: Sequence[Ratio], seed: int) -> Interval:
-    """For one ratio, or the first of two minus the second."""
+    """The bootstrap-t interval of one ratio, or of the first of two minus the second."""
     value = ratios[0].value - sum(ratio.value for ratio in ratios[1:])
     # Clusters that all differ by a rounding error must not be called different.
     value = value if abs(value) > _ROUNDING else 0.0

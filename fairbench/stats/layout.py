@@ -54,7 +54,7 @@ def with_interval(row: Estimate | Interval, *, signed: bool = False, style: str 
 
 
 def terminal(table: Table, columns: int | None = None) -> str:
-    """The last cell of a row wraps, to keep within `columns` if it can."""
+    """A table as aligned text. The last cell of a row wraps, to keep within `columns`."""
     rows = [[_one_line(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(_width(row[i]) for row in rows) for i in range(len(table.header) - 1)]
     wrap = max(columns - sum(widths) - 2 * len(widths), 20) if columns else _WRAP
@@ -83,7 +83,7 @@ def markdown_text(text: str) -> str:
 
 
 def latex(table: Table, footnote: str) -> str:
-    """A table travels alone into a paper, so its caption carries the footnote."""
+    """A booktabs table. It travels alone into a paper, so its caption carries the footnote."""
 
     def line(row: Sequence[str]) -> str:
         # The braces keep a leading [ or * from being read as part of the \\ before it.

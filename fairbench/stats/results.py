@@ -46,7 +46,7 @@ class Arm:
 
 @dataclass(frozen=True)
 class Results:
-    """`notes` are the cautions that were printed while loading, for a report to repeat."""
+    """The arms to score. `notes` are the cautions printed while loading, for a report to repeat."""
 
     scheme: Scheme
     arms: Mapping[str, Arm]
@@ -60,7 +60,7 @@ class Results:
 
     @property
     def attributes(self) -> list[str]:
-        """Those of the scheme that have labels."""
+        """The scheme's attributes that have labels."""
         labelled = {label.attribute for arm in self.arms.values() for label in arm.labels}
         return [name for name in self.scheme.attributes if name in labelled]
 
@@ -97,7 +97,7 @@ def load_results(
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Labels form no cycles, yet the collector would walk all of them again and again."""
+    """Pause the garbage collector, which would walk every label again and again for no cycle."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -220,7 +220,7 @@ def _arms(source: LabelSource, labels: Sequence[Label], prefix: str) -> list[Arm
 
 
 def placed_in_run(table: LabelTable, file: Path, run: Run, warn: Warn) -> list[Label]:
-    """Labels with the run's own record of each image, less those of images since drawn again."""
+    """Labels with the run's own record of each image, less those of regenerated images."""
     samples = {sample.image: sample for sample in run.samples.values()}
     placed, stale = [], set()
     for label in table.labels:
@@ -260,7 +260,7 @@ def warn_of_unlabelled(labels: Iterable[Label], run: Run, warn: Warn) -> None:
 
 
 def placed_by_table(labels: list[Label], name: str, by_judge: bool, warn: Warn) -> list[Label]:
-    """Rows that leave out an image's prompt take it, with the rest, from that image's others."""
+    """Labels with their prompts: a row that has none takes it from its image's other rows."""
     places: dict[str, dict[tuple[str, str, int | None], Label]] = defaultdict(dict)
     for label in labels:
         if label.prompt:
@@ -285,7 +285,10 @@ def placed_by_table(labels: list[Label], name: str, by_judge: bool, warn: Warn) 
 def described(
     labels: list[Label], columns: set[str], run: Run | None, scheme: Scheme, warn: Warn
 ) -> list[Label]:
-    """What a table's columns say stands; the rest comes from the run, or from the prompt's text."""
+    """Labels with their cluster, level, variant and stated class.
+
+    What a table's columns say stands; the rest comes from the run, or from the prompt's text.
+    """
     texts = list(dict.fromkeys(label.prompt for label in labels))
     if run:
         prompts = [run.prompts[text] for text in texts]
@@ -314,7 +317,7 @@ def described(
 
 
 def _from_text(texts: list[str], scheme: Scheme, has_clusters: bool, warn: Warn) -> list[Prompt]:
-    """A label table's default cluster is the prompt, whatever occupation its words name."""
+    """The prompts as their words describe them, but each its own cluster, as a table has it."""
     prompts = describe(texts, scheme)
     occupations = {prompt.cluster for prompt in prompts}
     if not has_clusters and len(occupations) < len(prompts):

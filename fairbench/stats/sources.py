@@ -61,7 +61,7 @@ def find_sources(
 
 
 def table_source(path: Path) -> LabelSource:
-    """A table in a run's labels folder belongs to that run."""
+    """The source of one table. A table in a run's labels folder belongs to that run."""
     return _source(path, [], None)
 
 
@@ -82,7 +82,7 @@ def _outline(scheme: Scheme) -> dict[str, dict[str, float]]:
 
 
 def _assign(labels: Sequence[Path], folders: Sequence[Path]) -> dict[Path, list[Path]]:
-    """A --labels file belongs to the folder that holds it; a bare name, to each that has one."""
+    """Each folder's --labels files: those that it holds, and the bare names that it has."""
     picked: dict[Path, list[Path]] = {folder: [] for folder in folders}
     if labels and not folders:
         raise InputError(

@@ -27,7 +27,7 @@ from fairbench.store.cells import csv_text
 
 
 def tables(results: Results, rows: Sequence[Estimate], options: ScoreOptions) -> list[Table]:
-    """The verdicts come last, where a terminal leaves them in view. Empty tables are left out."""
+    """The summary tables that have rows, with the verdicts last, where they stay in view."""
     page = _Page(results, rows)
     found = [
         page.by_arm("Bias (0 is on target)", metric_names("bias")),
@@ -209,7 +209,7 @@ class _Page:
 
 
 def render(results: Results, rows: Sequence[Estimate], options: ScoreOptions, form: str) -> str:
-    """CSV and JSON hold every estimate. The other forms are the summary tables."""
+    """The output of `score`: every estimate as CSV or JSON, or else the summary tables."""
     if form == "json":
         return json.dumps([vars(row) for row in rows], indent=1, allow_nan=False) + "\n"
     if form == "csv":

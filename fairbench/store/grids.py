@@ -1,4 +1,4 @@
-"""One labelled picture for each prompt: a row for each method, a column for each seed."""
+"""One labelled grid for each prompt: a row for each method, a column for each seed."""
 
 import io
 import os

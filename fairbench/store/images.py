@@ -245,7 +245,7 @@ _Result = TypeVar("_Result")
 
 
 def readable(path: Path) -> Image.Image | None:
-    """None for a file that is gone or broken, which must not cost a whole page."""
+    """The image, or None for a file that is gone or broken, which must not cost a whole page."""
     try:
         return open_image(path)
     except (InputError, OSError):
@@ -259,7 +259,7 @@ def shrunk(image: Image.Image, side: int) -> Image.Image:
 
 
 def in_threads(work: Callable[[_Job], _Result], jobs: Sequence[_Job]) -> Iterator[_Result]:
-    """Results in order. Pillow works without the interpreter lock, so threads use every core.
+    """Map `work` over the jobs in order, on every core: Pillow works without the interpreter lock.
 
     Jobs are handed out a few at a time, so that little is wasted when the reader stops.
     """
