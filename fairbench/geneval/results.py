@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from fairbench.console import note
@@ -153,16 +153,6 @@ class Evaluation:
     @property
     def miniature(self) -> bool:
         return self.miniature_images or (self.scorer is not None and self.scorer.miniature)
-
-    def image(self, row: Result) -> Path | None:
-        """The row's image if it lies under the results' folder, wherever that was at scoring."""
-        name = PurePosixPath(row.filename.replace("\\", "/"))
-        # The official scorer stores the path as it was typed, of which the end is 0/samples/0.png.
-        for tail in (name, *(PurePosixPath(*name.parts[-parts:]) for parts in (4, 3))):
-            path = self.path.parent / tail
-            if not tail.is_absolute() and ".." not in tail.parts and path.is_file():
-                return path
-        return None
 
 
 def is_geneval(path: Path) -> bool:
