@@ -156,7 +156,7 @@ def test_a_moved_folder_is_not_scored_again_but_a_changed_image_is(folder, batch
     assert batches == [4, 4, 4]
     moved = folder.rename(folder.with_name("moved"))
     with monkeypatch.context() as patch:
-        patch.setattr(scoring, "load_detector", None)
+        patch.setattr("fairbench.models.detector.load_detector", None)
         path = evaluate_folder(moved, OPTIONS)
     assert path.read_bytes() == first
     assert summarise(load_evaluation(path)).missing == ("6 of 480 prompts",)

@@ -1,5 +1,6 @@
 """Sharing one run folder between the processes that accelerate or torchrun started."""
 
+import atexit
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -93,4 +94,6 @@ def join_ranks() -> Ranks:
     # Only small Python objects pass between ranks, so gloo serves on GPUs too. The default
     # timeout of 30 minutes would end a run whose ranks finish hours apart.
     state = PartialState(cpu=True, backend="gloo", timeout=timedelta(days=14))
+    # Otherwise a thread of gloo's can outlive the interpreter, and abort a run that has succeeded.
+    atexit.register(state.destroy_process_group)
     return Ranks(state.process_index, state.num_processes, state.local_process_index)
