@@ -11,7 +11,6 @@ from PIL import Image, ImageOps
 from skimage import data
 
 from fairbench.errors import InputError
-from fairbench.geneval import scoring
 from fairbench.geneval.results import load_evaluation, storing
 from fairbench.geneval.scoring import (
     ColorNamer,
