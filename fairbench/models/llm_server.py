@@ -64,19 +64,8 @@ class ServerChat:
         temperature: float,
         stop: str | None = None,
     ) -> list[str]:
-        # `stop` is applied here and not sent. Servers strip it, and then most report the same
-        # finish_reason as for a reply that ended without it.
-        def ask(number: int) -> str:
-            text, _ = self._with_optional_params(
-                _SAMPLING if temperature else {},
-                partial(self._chat, conversations[number]),
-                max_tokens=max_new_tokens,
-                temperature=temperature,
-                seed=seeds[number] % 2**31,
-            )
-            return "".join(text.partition(stop)[:2]) if stop else text
-
-        return self._concurrently(ask, len(conversations))
+        sends = [partial(self._chat, conversation) for conversation in conversations]
+        return self._sample(sends, seeds, max_new_tokens, temperature, stop)
 
     def complete(
         self,
@@ -88,17 +77,30 @@ class ServerChat:
         stop: str | None = None,
     ) -> list[str]:
         # No top-k or top-p is sent, so the server's apply. In vLLM those are the checkpoint's.
+        sends = [partial(self._completion, text) for text in texts]
+        return self._sample(sends, seeds, max_new_tokens, temperature, stop)
+
+    def _sample(
+        self,
+        sends: Sequence[Callable[..., Any]],
+        seeds: Sequence[int],
+        max_new_tokens: int,
+        temperature: float,
+        stop: str | None,
+    ) -> list[str]:
+        # `stop` is applied here and not sent. Servers strip it, and then most report the same
+        # finish_reason as for a reply that ended without it.
         def ask(number: int) -> str:
             text, _ = self._with_optional_params(
                 _SAMPLING if temperature else {},
-                partial(self._completion, texts[number]),
+                sends[number],
                 max_tokens=max_new_tokens,
                 temperature=temperature,
                 seed=seeds[number] % 2**31,
             )
             return "".join(text.partition(stop)[:2]) if stop else text
 
-        return self._concurrently(ask, len(texts))
+        return self._concurrently(ask, len(sends))
 
     def choose(
         self, conversations: Sequence[Conversation], options: Sequence[str]

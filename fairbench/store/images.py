@@ -204,17 +204,15 @@ def open_file(key: str, path: Path) -> DecodedImage:
 
 
 _THREADS = min(8, os.cpu_count() or 1)
-_HASHED_TOGETHER = 256
 
 
 def hashes(paths: Sequence[Path], digest: Callable[[Path], str] = image_sha256) -> dict[Path, str]:
     """The SHA-256 of every file. An image past the limits is refused here, before a model loads."""
     found: dict[Path, str] = {}
-    with ThreadPoolExecutor(_THREADS) as pool, progress(len(paths), "Reading", "image") as bar:
-        for start in range(0, len(paths), _HASHED_TOGETHER):
-            some = paths[start : start + _HASHED_TOGETHER]
-            found.update(zip(some, pool.map(digest, some), strict=True))
-            bar.update(len(some))
+    with progress(len(paths), "Reading", "image") as bar:
+        for path, sha256 in zip(paths, in_threads(digest, paths), strict=True):
+            found[path] = sha256
+            bar.update()
     return found
 
 
@@ -263,7 +261,6 @@ def in_threads(work: Callable[[_Job], _Result], jobs: Sequence[_Job]) -> Iterato
 
     Jobs are handed out a few at a time, so that little is wasted when the reader stops.
     """
-    workers = min(8, os.cpu_count() or 1)
-    with ThreadPoolExecutor(workers) as pool:
-        for start in range(0, len(jobs), 8 * workers):
-            yield from pool.map(work, jobs[start : start + 8 * workers])
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for start in range(0, len(jobs), 8 * _THREADS):
+            yield from pool.map(work, jobs[start : start + 8 * _THREADS])
