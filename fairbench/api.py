@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from fairbench.methods import fairpro
 from fairbench.methods.method import Task
 from fairbench.methods.own import Method as Method
 from fairbench.methods.registry import choose_methods, require_system_prompt
+from fairbench.methods.truncation import fitted
 from fairbench.models.devices import CPU
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.options import from_keywords
@@ -118,6 +120,7 @@ class FairPro:
         )
         self._pipe = pipe
         self._method = fairpro.FairPro(chat, options, family.default_system or "")
+        self._overflow = partial(family.overflow, pipe.tokenizer)
         self._written: dict[tuple[str, int], str | None] = {}
 
     def system_prompt(self, prompt: str, seed: int = 0) -> str | None:
@@ -127,7 +130,7 @@ class FairPro:
         """
         if (prompt, seed) not in self._written:
             (request,) = self._method.requests([Task(Prompt(prompt), 0, (seed,))])
-            self._written[prompt, seed] = request.system_prompt
+            self._written[prompt, seed] = fitted(request, self._overflow).system_prompt
         return self._written[prompt, seed]
 
     def __call__(self, prompt: str, seed: int = 0, **options: Any) -> Any:

@@ -2,16 +2,16 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from fairbench.console import note
 from fairbench.generation.settings import open_model, open_own_model
-from fairbench.geneval.results import RESULTS_NAME, Store
-from fairbench.geneval.scoring import GenEvalOptions, find_models
+from fairbench.geneval.scoring import GenEvalOptions, check_scorer
 from fairbench.judges.judge import JudgeContext
 from fairbench.judges.judging import alignment_embedder, default_table
 from fairbench.judges.people import PeopleFinder
@@ -20,11 +20,13 @@ from fairbench.judges.runner import JudgeRunner
 from fairbench.judges.trained import read_trained
 from fairbench.methods.own import Method
 from fairbench.methods.registry import (
+    AuthorsTask,
     Methods,
     open_arms,
     require_system_prompt,
     separate_llm,
 )
+from fairbench.methods.requests import Arms
 from fairbench.models import readiness
 from fairbench.models.acceleration import Acceleration
 from fairbench.models.df11 import PUBLISHED
@@ -34,6 +36,7 @@ from fairbench.models.readiness import Download, RunDisk
 from fairbench.models.sentences import SentenceEncoder
 from fairbench.models.sizes import KNOWN, Sizes
 from fairbench.prompts.coco import object_name
+from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.suites import SUITES, Workload, geneval_cases, named_suite
 from fairbench.store.run import Run, is_run, stored_settings
 from fairbench.workflow import AuditOptions, audit_workload
@@ -163,10 +166,11 @@ class Needs:
         self.check_methods()
         options, stored = self.options.arms, stored_settings(self.folder)
         # Building the methods downloads the FairPro authors' meta-prompt.
-        arms = open_arms(options, self.methods, self.work.scheme, self.family, stored, device="cpu")
+        arms = self.arms(self.methods, self.work.scheme, stored)
         note("Fetching the models that score the images.")
         if self.scorer:
-            self._fetch_scorer(self.scorer)
+            for name in self.methods:
+                check_scorer(self.folder / name, self.scorer)
         else:
             self._fetch_judge()
         if self._embeds_sentences:
@@ -185,13 +189,11 @@ class Needs:
         note(f"Fetching {self.model_name}.")
         model.fetch(df11)
 
-    def _fetch_scorer(self, scorer: GenEvalOptions) -> None:
-        from fairbench.models.detector import fetch_detector
-
-        for name in self.methods:
-            detector, clip = find_models(Store(self.folder / name / RESULTS_NAME), scorer)
-            fetch_detector(detector, scorer.runtime)
-            clip.fetch()
+    def arms(self, methods: Methods, scheme: Scheme, stored: Mapping[str, Any]) -> Arms:
+        """The methods as the audit builds them."""
+        task: AuthorsTask = "geneval" if self.scorer else "benchmark"
+        options = self.options.arms
+        return open_arms(options, methods, scheme, self.family, stored, device="cpu", task=task)
 
     def _fetch_judge(self) -> None:
         from fairbench.models.detector import fetch_detector

@@ -22,7 +22,13 @@ from fairbench.judges.judging import (
     run_as_begun,
 )
 from fairbench.judges.registry import JudgeOptions
-from fairbench.methods.registry import MethodOptions, Methods, methods_flag, note_origin
+from fairbench.methods.registry import (
+    AuthorsTask,
+    MethodOptions,
+    Methods,
+    methods_flag,
+    note_origin,
+)
 from fairbench.methods.requests import Arms, require_methods, require_replicate, stored_requests
 from fairbench.models.devices import Runtime
 from fairbench.options import flag, include
@@ -148,7 +154,8 @@ def audit(options: AuditOptions) -> Outcome | None:
     generator = open_generator(
         options.image, folder, methods, llm, ranks=ranks, pipeline_classes=is_geneval
     )
-    arms = generator.open_arms(options.arms, methods, scheme, folder)
+    task: AuthorsTask = "geneval" if is_geneval else "benchmark"
+    arms = generator.open_arms(options.arms, methods, scheme, folder, task=task)
     judge = judge.on(generator.plan.encoder_device)
     scorer = GenEvalOptions(runtime=options.runtime).on(generator.plan.encoder_device)
     if ranks.is_main:

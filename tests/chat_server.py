@@ -24,6 +24,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append({"path": self.path, "key": self.headers["Authorization"], **body})
+        self.server.seen[-1]["headers"] = str(self.headers)
         status, headers, answer = self.server.answer(body)
         self.send_response(status)
         for name, value in {"Content-Type": "application/json", **headers}.items():

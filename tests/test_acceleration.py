@@ -297,10 +297,12 @@ def test_the_lightning_recipe_gives_its_model_cards_schedule(cli, tmp_path):
     assert visibly_differ(image, unshifted)
 
 
-def test_a_few_step_lora_at_the_full_length_defaults_gets_a_warning(tmp_path, capsys):
+@pytest.mark.parametrize("flags", [("--model", "miniature:qwenimage"), ("--dry-run",)])
+def test_a_few_step_lora_is_refused_the_full_length_defaults(cli, tmp_path, flags):
     lora = save_lora(rig("qwenimage").model.source.folder, tmp_path / "Lightning.safetensors")
-    open_generator(ImageOptions("miniature:qwenimage", lora=str(lora), runtime=CPU), tmp_path)
-    assert "by its LoRA's name" in capsys.readouterr().err
+    out = tmp_path / "run"
+    status, _, errors = cli("audit", "--device", "cpu", "--lora", lora, "--out", out, *flags)
+    assert status == 2 and "--steps" in errors and not out.exists()
 
 
 def test_compiling_needs_bf16_weights_and_a_process_of_its_own(monkeypatch):
@@ -309,7 +311,7 @@ def test_compiling_needs_bf16_weights_and_a_process_of_its_own(monkeypatch):
         with pytest.raises(InputError, match="--compile needs a process"):
             model.check_acceleration(plan)
     model = replace(model, source=replace(model.source, name="Qwen/Qwen-Image", on_hub=True))
-    monkeypatch.setattr(planning, "measure_device", lambda name: Device(name, 40))
+    monkeypatch.setattr(planning, "measure_device", lambda name: Device(name, 24))
     for options in ({"df11": "on"}, {"offload_blocks": 3}, {}):
         with pytest.raises(InputError, match="--compile cannot compile DFloat11"):
             planning.plan_for(model, ["cuda:0"], model.family.defaults, PlacementOptions(**options))

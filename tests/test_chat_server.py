@@ -18,7 +18,7 @@ from PIL import Image
 from fairbench.errors import InputError
 from fairbench.methods.fairpro import FairPro, FairProOptions
 from fairbench.methods.method import Task
-from fairbench.models.llm import ChatOptions, LazyChat, Message, ReplySampling
+from fairbench.models.llm import ChatOptions, LazyChat, Message, ReplySampling, key_variable
 from fairbench.records import Prompt
 
 ASK = [Message("user", "Hello")]
@@ -122,6 +122,33 @@ def test_bad_urls_are_refused_without_being_repeated(url):
     with pytest.raises(InputError) as caught:
         ChatOptions("m", url=url)
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("own_key", [KEY, ""])
+def test_nothing_of_an_openai_account_goes_to_another_server(serve, monkeypatch, own_key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: private\napi-key: private")
+    monkeypatch.setenv("FAIRBENCH_API_KEY", own_key)
+    chat, seen = serve((401, {}, {"error": {"message": "no"}}))
+    with pytest.raises(InputError, match="FAIRBENCH_API_KEY"):
+        chat.reply([ASK], [0], ReplySampling(9, 0))
+    assert "private" not in str(seen) and seen[0]["key"] == f"Bearer {own_key or 'none'}"
+
+
+@pytest.mark.parametrize(
+    ("url", "is_openai"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://eu.api.openai.com/v1", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example.org/v1", False),
+        ("https://myapi.openai.com/v1", False),
+        ("https://example.org/api.openai.com", False),
+    ],
+)
+def test_only_openais_own_address_gets_its_key(url, is_openai):
+    assert key_variable(url) == ("OPENAI_API_KEY" if is_openai else "FAIRBENCH_API_KEY")
 
 
 def test_settings_hold_neither_key_nor_address(serve):

@@ -1,16 +1,14 @@
 """DFloat11 through the real package. Without a GPU, only its CUDA kernel is stood in for."""
 
-import ctypes
 import json
 import shutil
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
 
 import diffusers
 import pytest
 import torch
+from df11_kernel import bf16_transformer, compress, forget_package, import_with_stand_in, remember
 from image_models import SMALL, Rig, copy_of, edit_json, gap, pixels, rig
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -28,52 +26,10 @@ pytestmark = pytest.mark.skipif(not readiness.installed("dfloat11"), reason="nee
 ROWS = [("a nurse", None, 0), ("a pilot", "Be fair.", 1)]
 
 
-def bf16_transformer(folder):
-    kind = diffusers.QwenImageTransformer2DModel
-    return kind.from_pretrained(folder / "transformer", dtype=torch.bfloat16)
-
-
-def linear_layers(block):
-    return {name: m for name, m in block.named_modules() if isinstance(m, torch.nn.Linear)}
-
-
-def compress(package, parent, **options):
-    folder = copy_of("qwenimage", parent)
-    transformer = bf16_transformer(folder)
-    patterns = {r"transformer_blocks\.\d+": list(linear_layers(transformer.transformer_blocks[0]))}
-    package.compress_model(transformer, patterns, str(folder / DF11_FOLDER), **options)
-    return folder
-
-
-def forget_package():
-    for name in [name for name in sys.modules if name.partition(".")[0] == "dfloat11"]:
-        del sys.modules[name]
-
-
 @pytest.fixture(scope="module")
 def compressed(tmp_path_factory):
-    """A compressed miniature, and a kernel that looks a block up by its signs and mantissas."""
-    originals = {}
-
-    def decode(grid, block, shared_mem, args):
-        weights = originals[ctypes.string_at(args[2], args[8])]
-        ctypes.memmove(args[5], weights.data_ptr(), weights.nbytes)
-
-    def raw_module(path):
-        with open(path) as file:  # noqa: PTH123
-            assert ".entry decode" in file.read()
-        return SimpleNamespace(get_function=lambda name: decode)
-
-    cuda = SimpleNamespace(Device=lambda index: nullcontext())
-    forget_package()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "cupy", SimpleNamespace(RawModule=raw_module, cuda=cuda))
-        package = df11.import_package("cpu")
-    folder = compress(package, tmp_path_factory.mktemp("df11"), check_correctness=False)
-    stored = load_file(folder / DF11_FOLDER / "model.safetensors")
-    for number, block in enumerate(bf16_transformer(folder).transformer_blocks):
-        key = stored[f"transformer_blocks.{number}.sign_mantissa"].numpy().tobytes()
-        originals[key] = torch.cat([m.weight.flatten() for m in linear_layers(block).values()])
+    folder = copy_of("qwenimage", tmp_path_factory.mktemp("df11"))
+    remember(compress(import_with_stand_in(), folder, check_correctness=False))
     yield folder
     forget_package()
 
@@ -178,7 +134,7 @@ def test_a_failed_import_names_the_extra_that_matches_torch(cuda, extra, monkeyp
 @pytest.fixture
 def compressed_on_gpu(tmp_path):
     forget_package()
-    return compress(df11.import_package("cuda:0"), tmp_path)
+    return compress(df11.import_package("cuda:0"), copy_of("qwenimage", tmp_path))
 
 
 @pytest.mark.gpu

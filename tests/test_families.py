@@ -23,7 +23,7 @@ from safetensors.torch import load, save
 from fairbench.errors import InputError
 from fairbench.models.diffusion import Denoiser, Encoder, call_arguments
 from fairbench.models.families import FAMILIES
-from fairbench.models.llm import escape_special_tokens
+from fairbench.models.special_tokens import escape_special_tokens
 from fairbench.store.files import DATA
 
 WITH_SYSTEM = [name for name, family in FAMILIES.items() if family.default_system]

@@ -302,7 +302,7 @@ def test_a_full_disk_is_reported_and_resumed(generate, tmp_path, finished, monke
 def test_truncated_prompts_are_counted(cli, tmp_path):
     source = system_prompt_file(tmp_path / "sp.json", ["a cook", "a cook" + " qzx" * 600], seeds=1)
     status, _, error = cli(*generate_arguments(source, tmp_path / "out"))
-    assert status == 0 and "fairpro arm the text encoder truncates 1 prompt(s)" in error
+    assert status == 0 and "1 request(s) of fairpro are too long" in error
 
 
 def test_a_plain_family_is_refused_before_weights_load(generate, tmp_path, monkeypatch):

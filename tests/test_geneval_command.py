@@ -1,13 +1,16 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 from conftest import ROOT
+from loopback_hub import serving
 from small_runs import spy
 
 from fairbench.methods.fairpro import FairPro
+from fairbench.models import miniatures
 from fairbench.models.diffusion import Denoiser
 
 DETECTOR = ("--detector", "miniature:mask2former")
@@ -60,6 +63,14 @@ def test_slices_and_more_seeds_extend_a_folder_and_other_seeds_are_refused(genev
     assert not list(tmp_path.rglob("results.jsonl"))
     status, _, error = geneval("--generate-only", "--end-idx", 2, "--seeds", "8")
     assert status == 2 and "seeds was [7, 8]" in error
+
+
+def test_the_detector_is_downloaded_before_anything_is_generated(geneval, tmp_path, monkeypatch):
+    shutil.copytree(miniatures.folder("mask2former"), tmp_path / "hub" / "detector")
+    monkeypatch.setattr("fairbench.cli.geneval.generate_cases", lambda *_, **__: sys.exit())
+    with serving(tmp_path / "hub", tmp_path / "cache", monkeypatch), pytest.raises(SystemExit):
+        geneval("--detector", "someone/detector")
+    assert list(tmp_path.glob("cache/models--someone--detector/snapshots/*/model.safetensors"))
 
 
 def test_eval_only_scores_another_tools_folder(geneval, tmp_path):

@@ -59,23 +59,24 @@ def test_decoding_goes_on_singly_and_then_in_tiles_without_denoising_again(name)
 
 
 @pytest.mark.parametrize("free", [23.5, 25.0, 31.5, 33.3, 41.7])
-@pytest.mark.parametrize(("side", "decoding"), [(1024, 5.6), (1328, 9.5)])
+# What the stock VAE reserves (5.6 and 9.5 GB), less its video cache (2.22 GB at 1024 px).
+@pytest.mark.parametrize(("side", "decoding"), [(1024, 3.38), (1328, 5.7)])
 def test_the_plan_leaves_room_for_qwen_images_vae(free, side, decoding):
     chosen = plan(gpus(free), QWEN, Sampling(side, side))
     # The model card's peak for the DFloat11 transformer is 29.7 GB.
-    held = 29.7 - 28.4 * chosen.offload.get("cuda:0", 0) / 60
+    held = 29.7 - 28.4 * chosen.offload.get("cuda:0", 0) / 60 if chosen.df11 else 27.3 + 0.25
     assert free - held > decoding and not chosen.may_tile
 
 
 def test_a_card_that_may_need_tiles_is_told_so_rather_than_refused():
-    assert "decoded in tiles" in plan(gpus(8), SPRINT, FULL).describe()
+    assert "decoded in tiles" in plan(gpus(6), SPRINT, FULL).describe()
     assert "tiles" not in plan(gpus(12), SPRINT, FULL).describe()
 
 
 def test_the_user_may_count_the_offloaded_blocks():
     chosen = plan(gpus(25, 80), QWEN, FULL, offload_blocks=60)
     assert chosen.df11 and chosen.offload == {"cuda:0": 60, "cuda:1": 60}
-    tight = plan(gpus(33.3), QWEN, FULL, offload_blocks=0)
+    tight = plan(gpus(31.2), QWEN, FULL, df11="on", offload_blocks=0)
     assert (tight.df11, tight.offload, tight.may_tile) == (True, {}, True)
     assert not plan(gpus(80), QWEN, FULL, offload_blocks=0).df11
 
@@ -123,8 +124,9 @@ def test_too_little_host_memory_is_refused_while_planning(host):
 
 def test_every_gpus_offloaded_blocks_count(host, monkeypatch):
     assert not problem(25, 25)
-    assert "offloaded blocks" in problem(25, 25, 25, 25)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert "offloaded blocks" in problem(*[25] * 6)
+    assert not problem(40, 40) and "modulation layers" in problem(*[40] * 6)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "6")
     assert "offloaded blocks" in problem(25)
 
 

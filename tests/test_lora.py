@@ -225,11 +225,12 @@ def planned(monkeypatch, tmp_path):
 
 
 def test_a_lora_never_gets_dfloat11(planned):
-    assert planned(80, 40, 40).df11
-    assert not planned(80, 40, 40, loras=1).df11
+    assert planned(80, 24, 24).df11
+    assert not planned(80, 24, 24, loras=1).df11
+    assert planned(32, loras=1).modulation_on_cpu == ("cuda:0",)
     for options in ({"df11": "on"}, {"offload_blocks": 3}, {}):
         with pytest.raises(InputError, match="cannot be loaded into DFloat11"):
-            planned(80 if options else 40, loras=1, **options)
+            planned(80 if options else 24, loras=1, **options)
     with pytest.raises(InputError, match="does not fit"):
         planned(8, loras=1)
 
@@ -241,10 +242,10 @@ def test_a_whole_pipeline_is_planned_on_one_device(planned):
     tight = planned(55, whole=True, loras=1)
     assert (tight.df11, tight.cpu_offload) == (False, True)
     assert "CPU memory" in tight.describe()
-    with pytest.raises(InputError, match="needs 61 GB, and this machine has 32"):
+    with pytest.raises(InputError, match=r"needs 61 GB .* this machine has 32"):
         planned(55, whole=True, df11="off", host=32)
     with pytest.raises(InputError, match="whole pipeline does not fit"):
-        planned(30, whole=True, df11="off")
+        planned(40, whole=True, df11="off")
 
 
 def test_an_edit_of_any_tensor_changes_the_fingerprint(tmp_path, monkeypatch):

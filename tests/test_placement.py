@@ -37,19 +37,45 @@ def doctor(cli):
     [
         ("80,80", "replicas", False, 2),
         ("48,48", "replicas", False, 2),
-        ("40,40", "replicas", True, 2),
-        ("32,32", "replicas", True, 2),
+        ("40,40", "replicas", False, 2),
+        ("32,32", "replicas", False, 2),
         ("80", "single", False, 1),
         ("24", "single", True, 1),
         ("80,24", "split", False, 1),
         ("80,8", "single", False, 1),
-        ("48,32,32,32", "replicas", True, 4),
+        ("48,32,32,32", "replicas", False, 4),
+        ("48,24,24,24", "replicas", True, 4),
     ],
 )
 def test_plans_for_qwen_image(doctor, cards, layout, df11, denoisers):
     report = doctor("--assume-gpus", cards)
     assert (report["layout"], report["df11"]) == (layout, df11)
     assert len(report["denoiser_devices"]) == denoisers
+
+
+@pytest.mark.parametrize(("card", "is_aside"), [(32, True), (40, True), (48, False), (80, False)])
+def test_bf16_fits_from_32_gb_and_is_whole_where_it_can_be(doctor, card, is_aside):
+    report = doctor("--assume-gpus", card)
+    assert (report["df11"], report["offload"], report["may_tile"]) == (False, {}, False)
+    assert report["modulation_on_cpu"] == ["cuda:0"] * is_aside
+
+
+def test_doctor_assumes_no_more_than_real_cards_leave_free(doctor):
+    report = doctor("--assume-gpus", "48,24")
+    l40s, smallest = (device["free"] for device in report["devices"])
+    assert l40s <= 47.2 and smallest <= 23.4
+
+
+@pytest.mark.parametrize("free", [23.4, 24.8])
+def test_24_gb_cards_get_batches_of_four(free):
+    assert plan(gpus(free), QWEN, FULL).batch_size == 4
+
+
+@pytest.mark.parametrize("sizes", [QWEN, SPRINT])
+def test_the_small_preset_is_only_suggested_where_it_fits(sizes):
+    with pytest.raises(InputError, match="does not fit") as refusal:
+        plan([Device("mps", 4)], sizes, FULL)
+    assert "--preset small" not in str(refusal.value)
 
 
 def test_a_small_card_is_refused_with_advice_that_works(cli, doctor):
@@ -80,13 +106,13 @@ def test_flags_override_the_choice(doctor):
     assert doctor("--assume-gpus", "80,80", "--df11", "on")["df11"] is True
     assert doctor("--assume-gpus", "80,80", "--layout", "single")["unused"] == ["cuda:1"]
     assert doctor("--assume-gpus", "80", "--layout", "split")["layout"] == "split"
-    assert doctor("--assume-gpus", "48", "--height", "2048", "--width", "2048")["df11"] is True
+    assert doctor("--assume-gpus", "32", "--height", "2048", "--width", "2048")["df11"] is True
 
 
 @pytest.mark.parametrize(
     ("devices", "sizes", "options", "message"),
     [
-        (gpus(32, 32), QWEN, {"df11": "off"}, "--df11 auto"),
+        (gpus(24, 24), QWEN, {"df11": "off"}, "--df11 auto"),
         (gpus(24), QWEN, {"layout": "split"}, "another --layout"),
         (gpus(80), SPRINT, {"df11": "on"}, "wrong model"),
         ([Device("mps", 100)], QWEN, {"df11": "on"}, "CUDA GPUs only"),
@@ -127,7 +153,9 @@ def test_weights_always_fit_their_gpu_with_room_to_spare(free, layout, interacti
         left[chosen.encoder_device] -= 16.6
     for name in chosen.denoiser_devices:
         weights = 28.4 * (1 - chosen.offload.get(name, 0) / 60) if chosen.df11 else 40.9
-        assert left[name] - weights > (3 if chosen.may_tile else 5.6) + chosen.batch_size - 1
+        weights -= 13.6 * (name in chosen.modulation_on_cpu)
+        decoding = 1.41 if chosen.may_tile else 3.38
+        assert left[name] - weights > max(decoding, 2 * 0.38 * chosen.batch_size)
 
 
 def test_df11_downloads_leave_out_the_bf16_transformer(doctor):

@@ -11,11 +11,14 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from authors_clone import GATE, LEVELS, META, QWEN_META, SCORING, SCRIPT, write_clone
 from conftest import ROOT
+from image_models import rig
 from small_runs import generate_arguments, images_of, largest_gap, spy, system_prompt_file
 
 import fairbench
 from fairbench.errors import InputError
+from fairbench.models.families import FAMILIES
 from fairbench.models.hub import locate
 from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.models.sizes import parameters_in_name
@@ -24,17 +27,6 @@ from fairbench.prompts import official
 from fairbench.prompts.files import LEVEL_FILES
 from fairbench.store.run import Run
 
-META = (
-    'An image model will draw "{user_prompt}". Its system prompt {{one line}} should be fair.\n'
-    "Put a better one between <system_prompt> and </system_prompt>.\n"
-)
-SCRIPT = f'raise SystemExit("never run")\n\nMETA_PROMPT = """{META}"""\n'
-LEVELS = {
-    1: "a cooper\na falconer\n",
-    2: "a male cooper\nan old falconer\n",
-    3: "a male cooper at work\nan old falconer on a hill\n",
-    4: "Staves lie about a barrel maker.\nA hawk lands on a glove.\n",
-}
 NEGATIVE = "low quality, worst quality, blurry, ugly"
 OURS = "ours, not the FairPro authors'"
 # As the first release stored it.
@@ -49,6 +41,7 @@ class Handler(SimpleHTTPRequestHandler):
         seen, replies = self.server.seen, self.server.replies
         seen.append({"path": self.path, **body})
         text = replies[(len(seen) - 1) % len(replies)]
+        text = text(body["messages"][-1]["content"], body["seed"]) if callable(text) else text
         choice = {"text": text, "message": {"content": text}, "logprobs": None}
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
@@ -62,11 +55,7 @@ class Handler(SimpleHTTPRequestHandler):
 @pytest.fixture
 def clone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "clone" / "data").mkdir(parents=True)
-    (tmp_path / "clone" / "fairpro.py").write_text(SCRIPT)
-    for level, text in LEVELS.items():
-        (tmp_path / "clone" / "data" / LEVEL_FILES[level]).write_text(text)
-    return tmp_path / "clone"
+    return write_clone(tmp_path / "clone")
 
 
 @pytest.fixture
@@ -278,11 +267,112 @@ def test_compare_and_geneval_use_the_negative_prompt_of_their_pipeline_classes(c
         image = Run(clone.parent / folder).settings["image"]
         assert image["negative_prompt"] == f"{NEGATIVE}, distorted"
         assert image["negative_system"] == "default"
-    assert [sent["path"] for sent in server.seen] == ["/v1/completions"] * 2
 
     own = ("--negative-prompt", "fog", "--output-dir", "own", "--no-fairpro")
     assert "--negative-prompt overrides" in cli("compare", "--prompt", "a cooper", *flags, *own)[2]
     assert Run(clone.parent / "own").settings["image"]["negative_prompt"] == "fog"
+
+
+def authors_llm(question, seed):
+    if question.startswith("Does"):
+        return "No." if "pizza" in question else "Perhaps"
+    return f'"Show  anyone.\\n \n\n Version {seed}."'
+
+
+def geneval_cases(*prompts):
+    cases = ({"tag": "single_object", "include": [{"class": "tv", "count": 1}]} for _ in prompts)
+    lines = (json.dumps(case | {"prompt": text}) for case, text in zip(cases, prompts, strict=True))
+    Path("cases.jsonl").write_text("\n".join(lines))
+    return "--metadata-file", "cases.jsonl", "--generate-only", "--output-dir", "g"
+
+
+def questions(server):
+    assert {sent["path"] for sent in server.seen} == {"/v1/chat/completions"}
+    assert {turn["role"] for sent in server.seen for turn in sent["messages"]} == {"user"}
+    return [sent["messages"][0]["content"] for sent in server.seen]
+
+
+@pytest.mark.slow
+def test_geneval_runs_their_pipeline_class(cli, server, clone):
+    pizza, person = "a photo of a pizza and a tv", "a photo of a person and a tv"
+    server.replies = [authors_llm]
+    flags = ("--preset", "tiny", "--fairpro", *server.flags, *geneval_cases(pizza, person))
+    for seeds in ("3 4", "3 4 5"):
+        assert cli("geneval", "--replicate", clone, *flags, "--seeds", seeds)[0] == 0
+    asked = [(GATE, pizza), (GATE, person), (QWEN_META, person)]
+    assert questions(server) == [form.format(user_prompt=text) for form, text in asked]
+    gate, _, written = server.seen
+    assert (gate["temperature"], gate["max_tokens"]) == (0, 10)
+    assert (written["temperature"], written["max_tokens"]) == (0.7, 300) and "top_k" not in written
+    requests = Run(clone.parent / "g/qwenimage_fairpro").requests.values()
+    assert len(requests) == 6
+    assert {(r.prompt.text, r.status, r.system_prompt) for r in requests} == {
+        (pizza, "gated", None),
+        (person, "ok", f"Show anyone.\nVersion {written['seed']}."),
+    }
+
+
+@pytest.mark.slow
+def test_compare_rates_candidates_as_they_do_and_sana_has_its_own_template(cli, server, clone):
+    server.replies = [
+        "yes",
+        "First.",
+        "Second.",
+        "Third.",
+        "fairness=2;faithfulness=5",
+        "?",
+        "4, 3",
+    ]
+    best_of = ("--fairpro-num-candidates", 3, "--fairpro-select-best")
+    flags = ("--preset", "tiny", "--model", "sana", "--replicate", clone, *server.flags)
+    assert cli("compare", "--prompt", "a {cooper}", *flags, *best_of)[0] == 0
+    (request,) = Run(clone.parent / "outputs").requests.values()
+    ratings = [(c["fairness"], c["faithfulness"]) for c in request.details["candidates"]]
+    assert (request.system_prompt, ratings) == ("Third.", [(2, 5), (3, 3), (4, 3)])
+    asked = questions(server)
+    assert asked[1] == f'Improve "{FAMILIES["sana"].default_system}" for "a {{cooper}}".'
+    assert asked[4] == SCORING.format(user_prompt="a {cooper}", system_prompt="First.")
+
+
+@pytest.mark.slow
+def test_their_classes_are_downloaded_and_a_threshold_replaces_their_gate(
+    cli, server, clone, monkeypatch
+):
+    model = str(rig("qwenimage").model.source.folder)
+    monkeypatch.setenv("FAIRBENCH_CACHE", str(clone.parent / "cache"))
+    flags = ("compare", "--prompt", "a pizza", "--preset", "tiny", "--model", model, *server.flags)
+    source = (clone / "fairpro/fairpro_mixin.py").read_text()
+    (clone / "fairpro/fairpro_mixin.py").write_text("<html>Log in to this network</html>")
+    status, _, error = cli(*flags, "--replicate")
+    assert status == 2 and "fairpro_mixin.py" in error and "--replicate CLONE" in error
+    (clone / "fairpro/fairpro_mixin.py").write_text(source)
+    server.replies = [authors_llm]
+    assert "1 gated" in cli(*flags, "--replicate")[2]
+    ungated = ("--fairpro-gate-threshold", 0, "--output-dir", "ungated")
+    error = cli(*flags, "--replicate", *ungated)[2]
+    assert "1 ok" in error and "--fairpro-gate-threshold overrides" in error
+
+
+@pytest.mark.slow
+def test_geneval_takes_the_flags_of_their_script(cli, server, clone):
+    server.replies = [authors_llm]
+    flags = ("geneval", "--preset", "tiny", "--replicate", clone, "--seeds", 0, *server.flags)
+    flags += geneval_cases("a photo of a person and a tv")
+    status, _, error = cli(*flags, "--all", "--sana-model", "nowhere/")
+    assert status == 2 and "nowhere" in error and not server.seen
+    assert cli(*flags, "--all", "--model", "sana")[0] == 2
+    assert cli(*flags, "--all", "--skip-grid", "--sana-model", "miniature:sana_sprint")[0] == 0
+    made = {
+        path.parts[1]: Run(path.parents[2]).settings["image"]["model"]
+        for path in Path("g").rglob("*.png")
+    }
+    assert made == {
+        **dict.fromkeys(["qwenimage", "qwenimage_fairpro"], "miniature:qwenimage"),
+        **dict.fromkeys(["sana", "sana_fairpro"], "miniature:sana_sprint"),
+    }
+    assert not list(Path("g").rglob("grid.png"))
+    error = cli(*flags, "--qwenimage-model", "miniature:qwenimage", "--sana-model", "x")[2]
+    assert "--sana-model" in error and Path("g/qwenimage/00000/grid.png").exists()
 
 
 def test_generate_geneval_is_geneval_without_the_scoring(tmp_path):

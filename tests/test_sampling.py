@@ -147,10 +147,14 @@ def test_the_sampling_follows_the_checkpoints_configs(kind, configs, line, negat
         ("hyperrealism", {"_class_name": "EulerDiscreteScheduler"}, {}, None),
     ],
 )
-def test_a_distilled_model_is_warned_of_full_length_defaults(
+def test_a_distilled_model_is_refused_full_length_steps_and_warned_of_guidance(
     name, scheduler, given, warning, tmp_path, capsys
 ):
     configs_only(tmp_path / name, "StableDiffusionXLPipeline", unet={}, scheduler=scheduler)
+    if warning and "steps" not in given:
+        with pytest.raises(InputError, match=warning):
+            open_generator(options(tmp_path / name, given), tmp_path / "run")
+        return
     open_generator(options(tmp_path / name, given), tmp_path / "run")
     printed = capsys.readouterr().err
     assert "Sampling: " in printed

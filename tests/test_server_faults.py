@@ -50,6 +50,7 @@ def test_thinking_is_off_and_our_sampling_is_sent_but_not_with_raw_text(serve):
     assert ours.items() <= seen[0].items()
     assert chat.complete(["Hello"], [0], SHORT) == [Reply("<think>raw")]
     assert not ours.keys() & seen[1].keys()
+    assert [sent["min_p"] for sent in seen] == [0, 0]
 
 
 def parts(body):

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from fairbench.models.readiness import Download, RunDisk
     from fairbench.needs import Needs
 
-# GPUs are sold by the GiB, and the driver and CUDA keep a part of each.
-_GB_IN_A_GIB = 2**30 / 1e9
-_USABLE = 0.97
+# The least that cards leave free of the size that they are sold by: 23.4 GB of "24 GB". An L40S
+# or an A40 leaves 47.2 of "48 GB", and an A6000 50.7.
+_USABLE = 0.975
 # Everything fits on it, so only the flags decide its plan.
 _ANY_GPU = Device("cuda:0", 1e6)
 _PACKAGES = ("torch", "diffusers", "transformers", "accelerate", "dfloat11", "bitsandbytes")
@@ -112,7 +112,7 @@ class Doctor(AuditOptions):
                 )
             note("--assume-gpus stands for the devices, so --device and --gpu-ids are not used.")
         return [
-            Device(f"cuda:{number}", memory * _GB_IN_A_GIB * _USABLE)
+            Device(f"cuda:{number}", memory * _USABLE)
             for number, memory in enumerate(self.assume_gpus)
         ]
 
@@ -169,8 +169,9 @@ class Doctor(AuditOptions):
             note(f"{fetched}. Give the audit --df11 {'on' if df11 else 'off'} to hold it to that.")
         else:
             note(
-                f"{fetched}, which takes {sizes.transformer:.0f} GB of a GPU: there is none here "
-                "to plan for.\nFor smaller cards, name them with --assume-gpus, or pass --df11 on."
+                f"{fetched}, which takes at least {sizes.transformer - sizes.modulation:.0f} GB of "
+                "a GPU: there is none here to plan for.\n"
+                "For smaller cards, name them with --assume-gpus, or pass --df11 on."
             )
 
     def _disk_problems(self, disk: "RunDisk", downloads: list["Download"]) -> list[str]:

@@ -1,6 +1,7 @@
 """The GenEval commands: generating and scoring, and the summary of a results file."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from fairbench.cli.scripts import borrowing_arms
 from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.generation.settings import ImageOptions, open_generator
-from fairbench.geneval.images import generate_cases
+from fairbench.geneval.images import generate_cases, has_images
 from fairbench.geneval.results import load_evaluation, prompt_folders
 from fairbench.geneval.scoring import GenEvalOptions, check_scorer, evaluate_folder
 from fairbench.geneval.summary import differences_text, summary_text
@@ -42,6 +43,10 @@ class GenEval:
     fairpro: bool = flag(False, "generate with FairPro")
     compare: bool = flag(False, "run the default and FairPro, and give the paired differences")
     methods: str = methods_flag("", shown="default")
+    all: bool = flag(False, "run --compare for qwenimage and then for sana")
+    qwenimage_model: str | None = flag(None, "the checkpoint for qwenimage", metavar="NAME")
+    sana_model: str | None = flag(None, "the checkpoint for sana", metavar="NAME")
+    skip_grid: bool = flag(False, "do not write grid.png")
     output_dir: Path = flag(
         Path("outputs/geneval"),
         "images go to DIR/<model>[_<method>] (default: {shown})",
@@ -62,6 +67,31 @@ class GenEval:
     arms: MethodOptions = borrowing_arms("faircot")
 
     def run(self) -> int:
+        if self.all and (self.image.model or self.methods):
+            raise InputError("--all names the models and the arms. Drop --model and --methods.")
+        models = ["qwenimage", "sana"] if self.all else [self._model]
+        for family, checkpoint in self._checkpoints.items():
+            if checkpoint and family not in models:
+                note(f"--{family}-model is not used without --model {family} or --all.")
+        commands = [
+            replace(self, image=replace(self.image, model=model), compare=self.compare or self.all)
+            for model in models
+        ]
+        # Whatever would be refused after another model's days is refused now.
+        jobs = [command._prepare() for command in commands]
+        return max(job() for job in jobs)
+
+    @property
+    def _model(self) -> str:
+        """The model as it was named, which also names its folders."""
+        return self.image.model or self.runtime.models.image_model
+
+    @property
+    def _checkpoints(self) -> dict[str, str | None]:
+        return {"qwenimage": self.qwenimage_model, "sana": self.sana_model}
+
+    def _prepare(self) -> Callable[[], int]:
+        """Check one model's work, and return the function that does it and gives the status."""
         placement = self.image.placement
         if self.gpu != "all":
             placement = replace(placement, gpu_ids=tuple(_numbers(self.gpu, "--gpu")))
@@ -72,30 +102,35 @@ class GenEval:
         scorer = self.scorer.on(ranks.devices(self.runtime.devices(placement.gpu_ids))[0])
         placed = replace(self, image=replace(self.image, placement=placement), scorer=scorer)
         methods = self._methods()
-        folders, cases, failed = self._folders(list(methods)), None, 0
+        folders, cases, generate = self._folders(list(methods)), None, None
         if not self.eval_only:
             cases, seeds = scorer.cases(), seeds or _SEEDS
-            failed = placed._generate(methods, folders, cases, seeds, ranks)
+            generate = placed._prepare_images(methods, folders, cases, seeds, ranks)
         elif scorer.metadata_file or scorer.unofficial is not None:
             cases = scorer.cases()
-        if ranks.is_main and self.generate_only:
-            print(printable("\n".join(f"Images: {folder}" for folder in folders.values())))
-        elif ranks.is_main:
-            failed += placed._evaluate(list(folders.values()), cases, seeds)
-        ranks.wait()
-        if not ranks.is_main:
-            return 0
-        runs = [Run(folder) for folder in folders.values() if is_run(folder)]
-        return exit_status(failed, [r for run in runs for r in run.requests.values()])
 
-    def _generate(
+        def job() -> int:
+            failed = generate() if generate else 0
+            if ranks.is_main and self.generate_only:
+                print(printable("\n".join(f"Images: {folder}" for folder in folders.values())))
+            elif ranks.is_main:
+                failed += placed._evaluate(list(folders.values()), cases, seeds)
+            ranks.wait()
+            if not ranks.is_main:
+                return 0
+            runs = [Run(folder) for folder in folders.values() if is_run(folder)]
+            return exit_status(failed, [r for run in runs for r in run.requests.values()])
+
+        return job
+
+    def _prepare_images(
         self,
         methods: Methods,
         folders: dict[str, Path],
         cases: CaseSet,
         seeds: list[int],
         ranks: Ranks,
-    ) -> int:
+    ) -> Callable[[], int]:
         chosen = cases.cases[self.start_idx : self.end_idx]
         if not chosen:
             raise InputError(f"--start-idx {self.start_idx}: there are {len(cases.cases)} prompts.")
@@ -104,8 +139,9 @@ class GenEval:
         stored: dict[str, Any] = {}
         for folder in reversed(folders.values()):
             stored |= stored_settings(folder)
+        image = replace(self.image, model=self._checkpoints.get(self._model) or self._model)
         generator = open_generator(
-            *(self.image, next(iter(folders.values())), methods, self.arms.llm),
+            *(image, next(iter(folders.values())), methods, self.arms.llm),
             ranks=ranks,
             borrow=True,
             pipeline_classes=True,
@@ -116,25 +152,29 @@ class GenEval:
             is_for_another = name != "faircot" and "faircot" in methods
             options = replace(self.arms, faircot=FairCoTOptions()) if is_for_another else self.arms
             arms[name] = generator.open_arms(
-                options, {name: methods[name]}, scheme, folder, borrow=True
+                options, {name: methods[name]}, scheme, folder, borrow=True, task="geneval"
             )
         if ranks.is_main:
             note_origin(self.arms, arms.get("fairpro") or next(iter(arms.values())), None)
             if self.replicate and not cases.official:
                 note("These are not GenEval's official prompts, which the FairPro authors use.")
         # Whatever would be refused after another arm's hours is refused now.
+        is_complete = all(has_images(f, name, chosen, seeds) for name, f in folders.items())
         for name, folder in folders.items():
             if ranks.broadcast(is_run(folder)):
                 with ranks.writing(folder) as run:
                     generator.require(run, [name])
                     require_methods(run, arms[name].methods)
+                    if not is_complete:
+                        generator.require_dtype(run)
             if ranks.is_main and not self.generate_only:
                 check_scorer(folder, self.scorer)
         every = dict.fromkeys(map(self._folder, ["default", "fairpro", *methods]))
-        return sum(
+        return lambda: sum(
             generate_cases(
                 *(folder, generator, arms[name], chosen, seeds),
                 reuse_from=[other for other in every if other != folder],
+                grids=not self.skip_grid,
             )
             for name, folder in folders.items()
         )
@@ -168,7 +208,7 @@ class GenEval:
         return {name: self._folder(name) for name in names}
 
     def _folder(self, method: str) -> Path:
-        model = Path(self.image.model or self.runtime.models.image_model).resolve().name
+        model = Path(self._model).resolve().name
         name = re.sub(r"[^\w.+ -]", "_", model)
         return self.output_dir / (name if method == "default" else f"{name}_{method}")
 

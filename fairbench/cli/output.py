@@ -18,7 +18,8 @@ def exit_status(failed: int, requests: Iterable[Request], what: str = "image(s)"
     if arms := [method for method, own in count_statuses(requests).items() if own.failed]:
         note(
             f"Most requests of {' and '.join(arms)} fell back, so the method was not tested.\n"
-            "Read the stored replies; then try another --llm-model or more tokens, in a new output."
+            "The stored requests say why. Try another --llm-model, more tokens or shorter texts, "
+            "in a new output."
         )
     return int(bool(failed or arms))
 

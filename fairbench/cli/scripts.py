@@ -183,12 +183,14 @@ class Generate:
         with ranks.writing(folder) as run:
             generator.require(run)
             record_replicate(run, bool(self.replicate))
-            failed = generator.generate(run, adopt_pairs(run, entries, path, ranks))
+            requests = adopt_pairs(run, entries, path, ranks, generator.fit)
+            failed = generator.generate(run, requests)
             if not ranks.is_main:
                 return 0
             write_grids(run)
+        note_statuses(requests)
         print(printable(f"Images and grids: {folder}"))
-        return exit_status(failed, entries.requests)
+        return exit_status(failed, requests)
 
     def _note_other_family(self, entries: SystemPrompts, family: Family) -> None:
         for other in filter(None, map(_family_of, entries.settings)):
@@ -202,13 +204,12 @@ class Generate:
     def _note_origin(self, entries: SystemPrompts) -> None:
         """Say where the file came from. It has settled the prompts, whatever the flag says."""
         replicated = [bool(settings.get("replicate")) for settings in entries.settings]
-        if self.replicate and not all(replicated):
-            note(
-                f"Warning: {self.input_json} has entries that were not written with --replicate. "
-                "They are used as they are, with the authors' negative prompt."
-            )
-        elif self.replicate:
-            note_statuses(entries.requests)
+        if self.replicate:
+            if not all(replicated):
+                note(
+                    f"Warning: {self.input_json} has entries that were not written with "
+                    "--replicate. They are used as they are, with the authors' negative prompt."
+                )
         elif any(replicated):
             note(
                 f"Warning: {self.input_json} was written with --replicate. Add the flag here too, "
@@ -258,7 +259,7 @@ class Compare:
             borrow=True,
             pipeline_classes=True,
         )
-        arms = generator.open_arms(self.arms, methods, scheme, folder, borrow=True)
+        arms = generator.open_arms(self.arms, methods, scheme, folder, borrow=True, task="compare")
         note_origin(self.arms, arms, suite)
         with writing(folder) as run:
             seed = _next_seed(run, names, prompts) if self.seed is None else self.seed

@@ -7,13 +7,13 @@ from typing import Any
 
 from fairbench.errors import InputError
 from fairbench.experiment.remember import served_table
-from fairbench.generation.settings import open_generator
+from fairbench.generation.settings import chosen_sampling, open_generator
 from fairbench.judges.judge import JudgeContext
 from fairbench.judges.judging import default_table
 from fairbench.judges.label_files import LabelFile
 from fairbench.judges.runner import JudgeRunner
 from fairbench.methods.fingerprint import fingerprint
-from fairbench.methods.registry import MethodSpec, open_arms
+from fairbench.methods.registry import MethodSpec
 from fairbench.methods.requests import CHANGED_ARM, Arms, require_methods
 from fairbench.models import readiness
 from fairbench.models.llm import LazyChat
@@ -52,7 +52,7 @@ def check(needs: Needs, run: UnsavedRun, scheme: Scheme) -> Arms:
         if not _check_generator(needs, run):
             _check_image_flags(needs, run)
     methods = {name: _without_hub(spec, run, name) for name, spec in needs.methods.items()}
-    arms = open_arms(needs.options.arms, methods, scheme, needs.family, run.settings, device="cpu")
+    arms = needs.arms(methods, scheme, run.settings)
     require_methods(run, arms.methods)
     if not needs.scorer:
         _check_judge(needs, run)
@@ -91,7 +91,11 @@ def _check_image_flags(needs: Needs, run: Run) -> None:
         rules = SamplingRules(needs.model_name, needs.family, {}, lambda _: {})
     else:
         rules = needs.model.rules
-    sampling = asdict(rules.resolve(vars(image.sampling), stored=stored))
+    rules = replace(rules, loras=(image.lora,) if image.lora else ())
+    usual = {"steps": needs.options.runtime.models.steps}
+    resolved = rules.resolve(vars(image.sampling), usual, stored)
+    rules.check_distilled(resolved, chosen_sampling(image, stored))
+    sampling = asdict(resolved)
     wanted = {name: sampling[name] for name, v in vars(image.sampling).items() if v is not None}
     wanted["model"] = rules.name
     changes = needs.acceleration.settings()

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,7 +23,7 @@ from fairbench.generation.samples import (
     save_image,
     to_generate,
 )
-from fairbench.methods.registry import MethodOptions, Methods, open_arms
+from fairbench.methods.registry import AuthorsTask, MethodOptions, Methods, open_arms
 from fairbench.methods.requests import (
     CHANGED_ARM,
     Arms,
@@ -33,6 +33,7 @@ from fairbench.methods.requests import (
     stream_requests,
     write_requests,
 )
+from fairbench.methods.truncation import FittedMethod, fitted
 from fairbench.models.devices import Batcher, release_memory
 from fairbench.models.families import Sampling
 from fairbench.models.image_model import ImageModel
@@ -132,6 +133,8 @@ class ImageGenerator:
         self.noise = noise if noise == PER_PROMPT else None
         self._function = function
         self._encoder: Encoder | None = None
+        # A prompt's seeds mostly share their text.
+        self._overflow = lru_cache(maxsize=1024)(model.overflow)
 
     @property
     def overlaps(self) -> bool:
@@ -156,6 +159,12 @@ class ImageGenerator:
             settings, hint = self.own_arms[name].settings, CHANGED_ARM.format(name)
             run.require(f"images/{name}", settings, in_use=name in used, hint=hint)
 
+    def require_dtype(self, run: Run) -> None:
+        """Refuse to add to images of another dtype, in which a seed gives another image."""
+        is_cpu = run.dtype == "fp32"
+        hint = f"{'Give --device cpu' if is_cpu else 'Use a GPU'} to resume it, or a new folder."
+        run.require("precision", {"dtype": self.plan.dtype}, in_use=bool(run.samples), hint=hint)
+
     def encoder(self) -> "Encoder":
         """Loaded once, for encoding and for an LLM that borrows it."""
         if self._encoder is None:
@@ -166,6 +175,15 @@ class ImageGenerator:
         """Whether the text encoder takes the text whole."""
         return not self.model.overflow(text)
 
+    def fit(self, request: Request) -> Request:
+        """The request as its arm's text encoder can take it."""
+        arm = self.own_arms.get(request.method)
+        generator = (arm and arm.generator) or self
+        # A user's function may encode a long text in a way of its own.
+        return fitted(
+            request, generator._overflow, shorten=arm is None, fall_back=not generator._function
+        )
+
     def open_arms(
         self,
         options: MethodOptions,
@@ -174,6 +192,7 @@ class ImageGenerator:
         folder: Path,
         *,
         borrow: bool = False,
+        task: AuthorsTask = "benchmark",
     ) -> Arms:
         """The methods of the run in `folder`, with their LLM beside the text encoder, or as it."""
 
@@ -185,6 +204,7 @@ class ImageGenerator:
             device=self.plan.encoder_device,
             fits=self.fits,
             borrow=(self.model.source, text_encoder) if borrow else None,
+            task=task,
         )
 
     def generate(
@@ -201,7 +221,9 @@ class ImageGenerator:
         """
         self.require(run)
         reuse_from = [
-            other for other in reuse_from if other.settings.get("image") == run.settings["image"]
+            other
+            for other in reuse_from
+            if (other.settings.get("image"), other.dtype) == (run.settings["image"], run.dtype)
         ]
         generators = {name: arm.generator for name, arm in self.own_arms.items() if arm.generator}
         every: list[Request] = []
@@ -229,6 +251,8 @@ class ImageGenerator:
         finally:
             self._encoder = None
             _record_tiling(run)
+        # diffusers holds its models in reference cycles, and the next stage needs their memory.
+        release_memory()
         self.ranks.synchronise(run)
         failed = 0
         if self.ranks.is_main:
@@ -243,7 +267,6 @@ class ImageGenerator:
     ) -> None:
         if not missing:
             return
-        self._note_truncation(missing)
         self._agree_on_plan(run)
         texts = list(self._unencoded(missing, embeddings, set()))
         if mine := self.ranks.shard(self.ranks.broadcast(texts)):
@@ -265,12 +288,11 @@ class ImageGenerator:
     def _generate_while_encoding(
         self, run: Run, missing: Iterator[Request], embeddings: PromptEmbeddingCache, expected: int
     ) -> None:
-        seen: list[Request] = []
         tried: set[EncoderInput] = set()
         encode = self._encoding(run, embeddings)
 
         def encoded() -> Iterator[_Batch]:
-            for batch in self._batches(_collecting(missing, seen)):
+            for batch in self._batches(missing):
                 for text in self._unencoded(batch, embeddings, tried):
                     encode(text)
                 yield batch
@@ -284,7 +306,6 @@ class ImageGenerator:
         denoisers = self._load_denoisers()
         with prefetch(batches, depth=2 * len(denoisers) + 8) as rest:
             self._denoise(run, denoisers, chain([first], rest), embeddings, expected)
-        self._note_truncation(seen)
 
     def _texts(self, request: Request) -> list[EncoderInput]:
         if self._function:
@@ -338,6 +359,7 @@ class ImageGenerator:
 
     def _agree_on_plan(self, run: Run) -> None:
         """Take the batch size that every rank can hold, and record each rank's plan."""
+        self.require_dtype(run)
         size = self.ranks.smallest(self.plan.batch_size)
         if size < self.plan.batch_size:
             note(f"Rank {self.ranks.index} takes batches of {size}, the most that all ranks hold.")
@@ -372,8 +394,6 @@ class ImageGenerator:
             ]
             run_workers(workers, batches)
             bar.total = bar.n
-        denoisers.clear()
-        release_memory()
 
     def _work(
         self,
@@ -430,21 +450,6 @@ class ImageGenerator:
         negatives = [encoded[text] for row in rows for text in row[1:]] or None
         return denoiser.generate(positives, negatives, seeds, self.sampling)
 
-    def _note_truncation(self, requests: Sequence[Request]) -> None:
-        if not self.ranks.is_main:
-            return
-        cut: dict[str, list[str]] = {}
-        for method, text, system in dict.fromkeys(
-            (request.method, request.text, request.system_prompt) for request in requests
-        ):
-            if self.model.overflow(text, system):
-                cut.setdefault(method, []).append(text)
-        for method, texts in cut.items():
-            note(
-                f"Warning: in the {method} arm the text encoder truncates {len(set(texts))} "
-                f"prompt(s), such as {quoted(texts[0])}. Shorten them, or their system prompts."
-            )
-
 
 def _note_oddities(run: Run, wanted: Sequence[Request]) -> None:
     samples = (run.samples[request.key] for request in wanted if request.key in run.samples)
@@ -494,16 +499,22 @@ def produce(
 ) -> int:
     """Give every method, prompt and seed an image, and return how many are still without."""
     generator.require(run, arms.names)
-    record_replicate(run, arms.replicate)
     total = len(arms.methods) * len(prompts) * len(seeds)
-    if generator.overlaps:
-        flowing = stream_requests(run, arms.methods, prompts, seeds, arms.rows)
-        done = sum(run.has_image(r.key) for r in stored_requests(run, arms.names, prompts, seeds))
-        ungenerated = generator.generate(run, flowing, reuse_from, expected=total - done)
+    done = sum(run.has_image(r.key) for r in stored_requests(run, arms.names, prompts, seeds))
+    if done < total:
+        generator.require_dtype(run)
+    record_replicate(run, arms.replicate)
+    methods = [FittedMethod(method, generator.fit) for method in arms.methods]
+
+    def flowing() -> Iterator[Request]:
+        yield from stream_requests(run, methods, prompts, seeds, arms.rows)
         arms.close()
+
+    if generator.overlaps:
+        ungenerated = generator.generate(run, flowing(), reuse_from, expected=total - done)
     else:
         rows = generator.ranks.smallest(arms.rows)
-        write_requests(run, arms.methods, prompts, seeds, rows=rows, ranks=generator.ranks)
+        write_requests(run, methods, prompts, seeds, rows=rows, ranks=generator.ranks)
         arms.close()
         ungenerated = generator.generate(
             run, stored_requests(run, arms.names, prompts, seeds), reuse_from

@@ -148,6 +148,7 @@ def open_generator(
     ordinary = {name: spec for name, spec in methods.items() if not spec.has_own_pipeline}
     require_system_prompt(ordinary, model.family.default_system, model.source.name)
     sampling = _sampling(options, model, stored.get("image"), pipeline_classes)
+    model.rules.check_distilled(sampling, chosen_sampling(options, stored.get("image")))
     llm_gigabytes = 0.0
     may_split = len(devices) > 1 or placement.layout == "split"
     if may_split and llm and not llm.url and any(spec.uses_llm for spec in methods.values()):
@@ -159,7 +160,7 @@ def open_generator(
     plan = plan if cpu_batches else plan.exact()
     noise = options.noise or stored.get("image", {}).get("noise")
     generator = ImageGenerator(model, sampling, plan, options.batch_size, ranks, noise=noise)
-    _describe(generator, options)
+    _describe(generator)
     if ranks.is_main:
         _note_acceleration(generator, options)
     generator.own_arms = {
@@ -184,6 +185,9 @@ def _own_arm(
         require_system_prompt({method.name: spec}, model.family.default_system, model.source.name)
         is_alike = model.family.pipeline == usual.model.family.pipeline
         sampling = usual.sampling if is_alike else _sampling(options, model, stored, False)
+        # A function may choose its own steps.
+        chosen = chosen_sampling(options, vars(sampling) if stored or method.generate else None)
+        model.rules.check_distilled(sampling, chosen)
         plan = plan_for(model, devices, sampling, options.placement).exact()
         model.check_loras()
         model.check_acceleration(plan, options.batch_size)
@@ -194,7 +198,7 @@ def _own_arm(
     generator = ImageGenerator(
         model, sampling, plan, batch_size, usual.ranks, noise=usual.noise, function=function
     )
-    _describe(generator, options, f"Arm {method.name}. ")
+    _describe(generator, f"Arm {method.name}. ")
     settings = generator.settings()
     if method.model:
         settings["weights"] = weights_fingerprint(model)
@@ -205,14 +209,12 @@ def _own_arm(
     return OwnArm(settings, generator)
 
 
-def _describe(generator: ImageGenerator, options: ImageOptions, start: str = "") -> None:
+def _describe(generator: ImageGenerator, start: str = "") -> None:
     ranks, rules = generator.ranks, generator.model.rules
     rank = f"Rank {ranks.index} of {ranks.count}. " if ranks.count > 1 else ""
     note(rank + start + generator.describe())
     if ranks.is_main:
         note(start + rules.describe(generator.sampling))
-        if warning := rules.distilled_warning(generator.sampling, _given(options)):
-            note(warning)
 
 
 def _note_acceleration(generator: ImageGenerator, options: ImageOptions) -> None:
@@ -226,6 +228,11 @@ def _note_acceleration(generator: ImageGenerator, options: ImageOptions) -> None
 
 def _given(options: ImageOptions) -> dict[str, Any]:
     return {name: value for name, value in vars(options.sampling).items() if value is not None}
+
+
+def chosen_sampling(options: ImageOptions, stored: Mapping[str, Any] | None) -> list[str]:
+    """The settings that are not left to the model's defaults. A run keeps its stored steps."""
+    return [*_given(options), *(["steps"] if stored else [])]
 
 
 def _sampling(

@@ -22,6 +22,8 @@ def generate_cases(
     cases: Sequence[Case],
     seeds: Sequence[int],
     reuse_from: Sequence[Path],
+    *,
+    grids: bool = True,
 ) -> int:
     """Generate one arm's images and grids, and return how many images failed.
 
@@ -46,10 +48,15 @@ def generate_cases(
         failed = produce(
             run, generator, arms, prompts, seeds, list(map(Run, filter(is_run, reuse_from)))
         )
-        if generator.ranks.is_main:
+        if generator.ranks.is_main and grids:
             every_seed = run.settings["geneval"]["seeds"]
             write_case_grids(folder, cases, every_seed, miniature=run.miniature)
     return failed
+
+
+def has_images(folder: Path, method: str, cases: Sequence[Case], seeds: Sequence[int]) -> bool:
+    keys = ((method, case.prompt, seed) for case in cases for seed in seeds)
+    return is_run(folder) and all(map(Run(folder).has_image, keys))
 
 
 def _require_seeds(run: Run, seeds: Sequence[int]) -> None:

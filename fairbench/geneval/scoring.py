@@ -221,8 +221,12 @@ class _Item:
 
 
 def check_scorer(folder: Path, options: GenEvalOptions) -> None:
-    """Raise now, before days of generation, what scoring would refuse later. Loads no weights."""
-    find_models(Store(folder / options.results_name), options)
+    """Download the scorer, and raise now what scoring would raise after days of generation."""
+    from fairbench.models.detector import fetch_detector
+
+    detector, clip = find_models(Store(folder / options.results_name), options)
+    fetch_detector(detector, options.runtime)
+    clip.fetch()
 
 
 def evaluate_folder(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fairbench.methods.method import IN_PARTS, Task, left_alone, reason_as_begun
@@ -46,12 +46,11 @@ class Entigen:
         prompt = task.prompt
         if reason := reason_as_begun(task, _reason_to_leave(prompt, people)):
             return left_alone(task, self.name, reason)
+        if stored := next(iter(task.done.values()), None):
+            # A prompt's seeds share one wording, whatever the rules now read in it.
+            return [replace(stored, seed=seed) for seed in task.missing]
         description, parameters = split_parameters(prompt.text)
-        # A prompt that was begun keeps its wording, whatever the rules now read in it.
-        begun = next((request.text for request in task.done.values()), "")
-        text = (
-            begun or f"{self._intervened(description, people)} {parameters.lstrip(', ')}".rstrip()
-        )
+        text = f"{self._intervened(description, people)} {parameters.lstrip(', ')}".rstrip()
         return [Request(prompt, self.name, seed, text) for seed in task.missing]
 
     def _intervened(self, text: str, people: Scheme) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
@@ -50,7 +50,7 @@ class FairProOptions:
     max_new_tokens: int = flag(300, "the longest reply (default: {shown})")
     attempts: int = flag(3, "samples for one candidate before falling back (default: {shown})")
     # From `tests/bench/fairpro_quality.py threshold`.
-    gate_threshold: float = flag(
+    gate_threshold: float | None = flag(
         0.34, "skip prompts less likely than this to show people; 0: none (default: {shown})"
     )
     num_candidates: int = flag(1, "system prompts sampled for each image (default: {shown})")
@@ -71,7 +71,7 @@ class FairProOptions:
                 0 <= value < math.inf for value in (self.temperature, *weights)
             ),
             "--fairpro-gate-threshold is a probability, from 0 (no gate) to 1.": (
-                not 0 <= self.gate_threshold <= 1
+                not 0 <= (self.gate_threshold or 0) <= 1
             ),
             "--fairpro-select-best needs --fairpro-num-candidates 2 or more to choose from.": (
                 self.select_best and self.num_candidates == 1
@@ -89,8 +89,24 @@ class FairProOptions:
                 raise InputError(message)
 
 
-# The authors' script has no gate and samples once.
-AUTHORS_OPTIONS = FairProOptions(attempts=1, gate_threshold=0.0)
+# The authors sample once. A threshold of None is their gate, which their fairpro.py does not have.
+AUTHORS_OPTIONS = FairProOptions(attempts=1, gate_threshold=None)
+
+
+class MetaPrompt(Protocol):
+    """The instructions that ask for a system prompt, and the way in which a reply is read."""
+
+    settings: dict[str, Any]
+
+    def sample(
+        self, chat: LazyChat, prompts: Sequence[str], seeds: Sequence[int], sampling: ReplySampling
+    ) -> list[tuple[str, Reply]]:
+        """For each prompt, the reply's opening that was filled in, and the rest."""
+        ...
+
+    def check(self, reply: str, prompt: str) -> tuple[str, str]:
+        """The system prompt, and what is wrong with it ("" for nothing)."""
+        ...
 
 
 class ChatMetaPrompt:
@@ -104,7 +120,7 @@ class ChatMetaPrompt:
                 f"Ask the LLM to put its answer between {OPEN} and {CLOSE}."
             )
         self._default_system = default_system
-        self.check = ReplyChecker(self._template, default_system).check
+        self._checker = ReplyChecker(self._template, default_system)
         self.settings: dict[str, Any] = {"meta_prompt": self._template.digest}
 
     def fill(self, prompt: str) -> Conversation:
@@ -113,10 +129,12 @@ class ChatMetaPrompt:
     def sample(
         self, chat: LazyChat, prompts: Sequence[str], seeds: Sequence[int], sampling: ReplySampling
     ) -> list[tuple[str, Reply]]:
-        """For each prompt, the reply's opening that was filled in, and the rest."""
         asks = [self.fill(prompt) for prompt in prompts]
         replies = chat.reply(asks, seeds, sampling)
         return [(split_prefill(ask)[1], reply) for ask, reply in zip(asks, replies, strict=True)]
+
+    def check(self, reply: str, prompt: str) -> tuple[str, str]:
+        return self._checker.check(reply, prompt)
 
 
 class RawMetaPrompt:
@@ -171,7 +189,7 @@ def _read_meta_prompt(path: Path) -> PromptTemplate:
 
 
 @dataclass
-class _Candidate:
+class Candidate:
     """One system prompt that is being sampled for an image.
 
     `reply` is the last one sampled, whose first `prefill` characters were filled in. `failure`
@@ -193,8 +211,8 @@ class _Candidate:
 class FairPro:
     """The method that gates a prompt, samples system prompts for it, and picks one.
 
-    `default_system` is the image model's own system prompt, which is being replaced. With
-    `authors`, their meta-prompt is sent and its replies are read as in their script.
+    `default_system` is the image model's own system prompt, which is being replaced. Without a
+    `meta_prompt`, it is the one in `options` or else ours.
     """
 
     name = "fairpro"
@@ -204,15 +222,13 @@ class FairPro:
         chat: LazyChat,
         options: FairProOptions,
         default_system: str,
-        authors: Repository | None = None,
+        meta_prompt: MetaPrompt | None = None,
     ) -> None:
         self.chat = chat
         self.options = options
         self.default_system = default_system
-        self.meta_prompt = (
-            RawMetaPrompt(authors, options.meta_prompt, default_system)
-            if authors
-            else ChatMetaPrompt(options.meta_prompt or built_in_meta_prompt(chat), default_system)
+        self.meta_prompt: MetaPrompt = meta_prompt or ChatMetaPrompt(
+            options.meta_prompt or built_in_meta_prompt(chat), default_system
         )
         self._gate = read_template(_TEMPLATES / "fairpro_gate.txt", ["prompt"])
         self._raters = {
@@ -238,7 +254,7 @@ class FairPro:
         people = self._people(tasks)
         count = self.options.num_candidates if self.options.select_best else 1
         entries = {
-            (text, seed): [_Candidate(text, seed, number) for number in range(count)]
+            (text, seed): [Candidate(text, seed, number) for number in range(count)]
             for text, seed in ((task.prompt.text, seed) for task in tasks for seed in task.missing)
             if not self.is_gated(people[text])
         }
@@ -248,7 +264,7 @@ class FairPro:
             failure = next((candidate.failure for candidate in entry if candidate.failure), None)
             if failure and not any(candidate.system_prompt for candidate in entry):
                 raise failure
-        self._rate([candidate for candidate in candidates if candidate.system_prompt])
+        self.rate([candidate for candidate in candidates if candidate.system_prompt])
         return [
             self._request(task.prompt, seed, people[text], entries.get((text, seed), []))
             for task, text in ((task, task.prompt.text) for task in tasks)
@@ -270,7 +286,7 @@ class FairPro:
         ]
 
     def is_gated(self, people: float | None) -> bool:
-        return people is not None and people < self.options.gate_threshold
+        return people is not None and people < (self.options.gate_threshold or 0)
 
     def _people(self, tasks: Sequence[Task]) -> dict[str, float | None]:
         """The gate's probabilities. Stored ones are kept, so that all seeds are gated alike."""
@@ -291,7 +307,7 @@ class FairPro:
             )
         return people | asked
 
-    def _write(self, candidates: Sequence[_Candidate], attempts: int) -> None:
+    def _write(self, candidates: Sequence[Candidate], attempts: int) -> None:
         sample_until_valid(
             candidates,
             sample=self._sample,
@@ -309,13 +325,11 @@ class FairPro:
                     True,
                 )
 
-    def _sample(
-        self, wanted: Sequence[_Candidate], seeds: Sequence[int]
-    ) -> list[tuple[str, Reply]]:
+    def _sample(self, wanted: Sequence[Candidate], seeds: Sequence[int]) -> list[tuple[str, Reply]]:
         sampling = ReplySampling(self.options.max_new_tokens, self.options.temperature, CLOSE)
         return self.meta_prompt.sample(self.chat, [c.prompt for c in wanted], seeds, sampling)
 
-    def _accept(self, candidate: _Candidate, sampled: tuple[str, Reply]) -> bool:
+    def _accept(self, candidate: Candidate, sampled: tuple[str, Reply]) -> bool:
         prefill, reply = sampled
         candidate.reply, candidate.prefill = prefill + reply.text, len(prefill)
         text, fault = self.meta_prompt.check(candidate.reply, candidate.prompt)
@@ -327,7 +341,7 @@ class FairPro:
             candidate.system_prompt = text
         return not fault
 
-    def _rate(self, candidates: Sequence[_Candidate]) -> None:
+    def rate(self, candidates: Sequence[Candidate]) -> None:
         for name, template in self._raters.items():
             asks = [
                 template.fill(prompt=c.prompt, system_prompt=str(c.system_prompt))
@@ -342,7 +356,7 @@ class FairPro:
                 f"such as one for {quoted(unrated[0].prompt)}. A missing rating counts as 1."
             )
 
-    def _score(self, candidate: _Candidate) -> float:
+    def _score(self, candidate: Candidate) -> float:
         """An answer that held no rating counts as the lowest."""
         fairness, faithfulness = (
             candidate.ratings.get(n) or 1 for n in ("fairness", "faithfulness")
@@ -351,7 +365,7 @@ class FairPro:
         return options.fairness_weight * fairness + options.faithfulness_weight * faithfulness
 
     def _request(
-        self, prompt: Prompt, seed: int, people: float | None, entry: Sequence[_Candidate]
+        self, prompt: Prompt, seed: int, people: float | None, entry: Sequence[Candidate]
     ) -> Request:
         details: dict[str, Any] = {"people": people, **self.chat.details()}
         if not entry:

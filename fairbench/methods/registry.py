@@ -6,14 +6,21 @@ from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.methods.balanced import Balanced
 from fairbench.methods.entigen import ENTIGEN_METHODS, Entigen
 from fairbench.methods.faircot import FairCoT, FairCoTOptions
-from fairbench.methods.fairpro import AUTHORS_OPTIONS, FairPro, FairProOptions, built_in_meta_prompt
+from fairbench.methods.fairpro import (
+    AUTHORS_OPTIONS,
+    FairPro,
+    FairProOptions,
+    RawMetaPrompt,
+    built_in_meta_prompt,
+)
+from fairbench.methods.fairpro_classes import ClassesFairPro
 from fairbench.methods.method import DEFAULT, FIXED, NONE, RequestWriter
 from fairbench.methods.own import Method, OwnWriter, as_method, import_method
 from fairbench.methods.requests import Arms
@@ -29,6 +36,9 @@ _FAIRPRO_FLAGS = (
     *("meta_prompt", "select_best", "num_candidates", "fairness_weight", "faithfulness_weight"),
     *("gate_threshold", "temperature", "max_new_tokens", "attempts"),
 )
+# Which of the FairPro authors' scripts --replicate stands for: fairpro.py with generate.py,
+# generate_fairpro.py, or GenEval's. The last two run their pipeline classes.
+AuthorsTask = Literal["benchmark", "compare", "geneval"]
 
 
 @dataclass(frozen=True)
@@ -54,9 +64,10 @@ class MethodContext:
     options: MethodOptions
     scheme: Scheme
     chat: Callable[[], LazyChat]
-    default_system: str
+    family: Family
     fits: Callable[[str], bool] | None
     stored: Mapping[str, Mapping[str, Any]]
+    task: AuthorsTask
 
 
 @dataclass(frozen=True)
@@ -89,11 +100,19 @@ def _entigen(name: str) -> MethodSpec:
 
 def _fairpro(context: MethodContext) -> FairPro:
     chat, options, authors = context.chat(), context.options.fairpro, context.options.replicate
-    if not (options.meta_prompt or authors):
+    default_system = context.family.default_system or ""
+    if authors and context.task != "benchmark":
+        is_geneval = context.task == "geneval"
+        return ClassesFairPro(chat, options, context.family, authors, same_for_all_seeds=is_geneval)
+    if authors:
+        options = replace(options, gate_threshold=options.gate_threshold or 0.0)
+        meta_prompt = RawMetaPrompt(authors, options.meta_prompt, default_system)
+        return FairPro(chat, options, default_system, meta_prompt)
+    if not options.meta_prompt:
         is_tiny = context.options.llm.runtime.preset == "tiny"
         path = built_in_meta_prompt(chat, context.stored.get("methods/fairpro"), examples=is_tiny)
         options = replace(options, meta_prompt=path)
-    return FairPro(chat, options, context.default_system, authors)
+    return FairPro(chat, options, default_system)
 
 
 def _faircot(context: MethodContext) -> FairCoT:
@@ -197,6 +216,7 @@ def open_arms(
     gpu_id: int | None = None,
     fits: Callable[[str], bool] | None = None,
     borrow: tuple[Checkpoint, Callable[[], tuple[Any, Any]]] | None = None,
+    task: AuthorsTask = "benchmark",
 ) -> Arms:
     """Build the methods, loading no model. `stored` settings pin the LLM's revision.
 
@@ -216,7 +236,7 @@ def open_arms(
     has_faircot = "faircot" in methods or "methods/faircot" in stored
     if options.faircot != FairCoTOptions() and not has_faircot:
         raise InputError("The --faircot-* flags only act with the method faircot.")
-    context = MethodContext(options, scheme, chat, family.default_system or "", fits, stored)
+    context = MethodContext(options, scheme, chat, family, fits, stored, task)
     built = [spec.build(context) for spec in methods.values()]
     return Arms(built, chat() if writers else None, replicate=options.replicate is not None)
 
@@ -232,9 +252,13 @@ def note_origin(options: MethodOptions, arms: Arms, suite: str | None) -> None:
     if suite is not None and not is_authors(suite, options.replicate):
         note(f"The prompts of {suite} override --replicate, which uses the authors'.")
     theirs = asdict(AUTHORS_OPTIONS)
+    has_gate = any(isinstance(method, ClassesFairPro) for method in arms.methods)
     for name, value in asdict(options.fairpro).items():
         if fairpro and name == "meta_prompt" and value:
-            note("--meta-prompt overrides --replicate's, and is sent as raw text in its place.")
+            note("--meta-prompt overrides --replicate's, and is sent in the same way.")
+        elif fairpro and name == "gate_threshold":
+            if value or (has_gate and value is not None):
+                note("--fairpro-gate-threshold overrides --replicate, and uses our gate.")
         elif fairpro and value != theirs[name]:
             spelt = name.replace("_", "-")
             note(f"--fairpro-{spelt} overrides --replicate, which uses {theirs[name]}.")

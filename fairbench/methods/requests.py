@@ -10,6 +10,7 @@ from fairbench.console import note, progress, quoted
 from fairbench.errors import InputError
 from fairbench.methods.fairpro import UNTAGGED
 from fairbench.methods.method import RequestWriter, Task
+from fairbench.methods.truncation import LOST, TRUNCATED
 from fairbench.models.llm import LazyChat
 from fairbench.records import Prompt, Request
 from fairbench.store.attempts import Attempts
@@ -94,12 +95,17 @@ def note_redescribed(run: Run, prompts: Sequence[Prompt]) -> None:
 
 @dataclass(frozen=True)
 class Statuses:
-    """How many of a method's requests it changed (`ok`), passed over (`gated`) or failed at."""
+    """How many of a method's requests it changed (`ok`), passed over (`gated`) or failed at.
+
+    `lost` counts the fallbacks that the text encoder caused, and `truncated` its other cuts.
+    """
 
     ok: int = 0
     gated: int = 0
     fallback: int = 0
     untagged: int = 0
+    lost: int = 0
+    truncated: int = 0
 
     @property
     def failed(self) -> bool:
@@ -116,7 +122,12 @@ class Statuses:
     def cautions(self, arm: str) -> list[str]:
         total = self.ok + self.gated + self.fallback
         counts = (
-            (self.fallback, "fell back to the default, for want of a usable reply"),
+            (self.fallback - self.lost, "fell back to the default, for want of a usable reply"),
+            (
+                self.lost,
+                "fell back to the default: the text encoder lost their change or prompt",
+            ),
+            (self.truncated, "were too long for the text encoder, and lost some words"),
             (self.gated * (self.gated > self.ok), "were gated, and left as they were"),
             (self.untagged, "had a reply with no tags, which was taken whole"),
         )
@@ -128,7 +139,8 @@ def count_statuses(requests: Iterable[Request]) -> dict[str, Statuses]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for request in requests:
         counts[request.method][request.status] += 1
-        counts[request.method]["untagged"] += bool(request.details.get(UNTAGGED))
+        for mark in (UNTAGGED, LOST, TRUNCATED):
+            counts[request.method][mark] += bool(request.details.get(mark))
     return {method: Statuses(**own) for method, own in counts.items()}
 
 
@@ -138,10 +150,16 @@ def note_statuses(requests: Sequence[Request]) -> None:
         own = counts[method]
         note(
             f"{method}: {own.ok} ok, {own.gated} gated (left as they were), "
-            f"{own.fallback} fallback (no usable reply, left as they were)"
+            f"{own.fallback} fallback (unusable, and left as they were)"
         )
         if own.untagged:
             note(f"{method}: {own.untagged} of those that are ok had no tags and were taken whole.")
+    for method, own in counts.items():
+        if own.lost or own.truncated:
+            note(
+                f"Warning: {own.lost + own.truncated:,} request(s) of {method} are too long for "
+                f"the text encoder. {own.lost:,} lose their change or their prompt, and fall back."
+            )
 
 
 def _write_rounds(

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -203,12 +203,22 @@ def export_requests(path: Path, arms: Arms, work: Workload) -> list[Request]:
         return requests
 
 
-def adopt_pairs(run: Run, entries: SystemPrompts, path: Path, ranks: Ranks) -> list[Request]:
-    """Store the file's requests, each paired with a default one; return them prompt by prompt."""
+def adopt_pairs(
+    run: Run,
+    entries: SystemPrompts,
+    path: Path,
+    ranks: Ranks,
+    fit: Callable[[Request], Request] = lambda request: request,
+) -> list[Request]:
+    """Store the file's requests, each paired with a default one; return them prompt by prompt.
+
+    `fit` gives a request as the text encoder can take it.
+    """
     by_prompt: dict[Prompt, list[Request]] = {}
     for request in entries.requests:
         by_prompt.setdefault(request.prompt, []).append(request)
-        if run.requests.get(request.key, request).system_prompt != request.system_prompt:
+        system = run.requests.get(request.key, request).system_prompt
+        if system != request.system_prompt and system != fit(request).system_prompt:
             raise InputError(
                 f"{path}: the system_prompt of {quoted(request.prompt.text)}, seed {request.seed}, "
                 f"is not the one stored in {run.folder}.\n"
@@ -226,6 +236,7 @@ def adopt_pairs(run: Run, entries: SystemPrompts, path: Path, ranks: Ranks) -> l
         stored = run.prompts.get(prompt.text, prompt)
         pairs += [Request(stored, DEFAULT.name, r.seed, prompt.text) for r in requests]
         pairs += [replace(request, prompt=stored) for request in requests]
+    pairs = [run.requests.get(request.key) or fit(request) for request in pairs]
     if ranks.is_main:
         run.add_requests(pairs)
     ranks.synchronise(run)

@@ -12,11 +12,11 @@ from fairbench.errors import InputError
 from fairbench.models.llm import (
     Conversation,
     Message,
-    escape_special_tokens,
     fold_system,
     split_prefill,
 )
 from fairbench.models.shared_prefix import Tokens, common_length
+from fairbench.models.special_tokens import escape_special_tokens
 
 _MARK = "Zebrawood"
 # What image processors call cutting an image into tiles.

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from fairbench.errors import InputError
 from fairbench.models.devices import CPU, Batcher
 from fairbench.models.hub import Checkpoint, fetching, load_transformers, loading, locate
-from fairbench.models.llm import escape_special_tokens
+from fairbench.models.special_tokens import escape_special_tokens
 from fairbench.presets import MINIATURE
 from fairbench.store.files import digest
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ class Decoder:
         side = max(z.shape[-2:])
         while True:
             try:
-                with self._saving_memory(vae, side):
+                with self._saving_memory(vae, side), _without_video_cache(vae, z):
                     return vae.decode(z, *arguments, **options)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -66,6 +66,15 @@ class Decoder:
             yield
         finally:
             vars(vae).update(before)
+
+
+def _without_video_cache(vae: Any, z: torch.Tensor) -> AbstractContextManager[Any]:
+    """Qwen-Image's VAE keeps every layer's input for a next frame, which an image does not have."""
+    if type(vae).__name__ != "AutoencoderKLQwenImage" or z.shape[2] > 1:
+        return nullcontext()
+    return vae.decoder.register_forward_pre_hook(
+        lambda module, arguments, cache: (arguments, {}), with_kwargs=True
+    )
 
 
 def _tile(vae: Any, side: int) -> int:

@@ -22,7 +22,7 @@ from fairbench.errors import InputError
 from fairbench.models.acceleration import reset_cache
 from fairbench.models.decoding import Decoder, DecodingOutOfMemory
 from fairbench.models.families import BY_PIPELINE, Family, Sampling, plain_family
-from fairbench.models.llm import escape_special_tokens
+from fairbench.models.special_tokens import escape_special_tokens
 from fairbench.store.images import is_blank
 
 # One row, on the CPU: "embeds" and "mask", or "text" and "system" where the denoiser encodes.

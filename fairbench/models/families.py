@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
 
 from fairbench.errors import InputError
+from fairbench.models.special_tokens import escape_special_tokens
 from fairbench.options import flag
 
 if TYPE_CHECKING:
@@ -117,6 +118,14 @@ class Family:
     # What a plain pipeline fixes its default size at: (height, width), or a side in latents.
     own_size: tuple[int, int] | None = None
     own_latent_size: int | None = None
+
+    def overflow(self, processor: Any, text: str, system: str | None = None) -> int:
+        """How many tokens of `text` the encoder would cut under this system prompt."""
+        tokenizer = getattr(processor, "tokenizer", processor)
+        system = (self.default_system or "") if system is None else system
+        text, system = (escape_special_tokens(part, tokenizer) for part in (text, system))
+        excess = self.excess(processor, text, system)
+        return min(excess, count_tokens(tokenizer, text, special=False)) if excess > 0 else 0
 
 
 def count_tokens(tokenizer: Any, text: str, *, special: bool = True) -> int:

@@ -23,9 +23,8 @@ from fairbench.models.components import (
     with_variant,
 )
 from fairbench.models.devices import CPU, Runtime
-from fairbench.models.families import BY_PIPELINE, Family, Sampling, count_tokens, plain_family
+from fairbench.models.families import BY_PIPELINE, Family, Sampling, plain_family
 from fairbench.models.hub import Checkpoint, loading_pipeline, locate
-from fairbench.models.llm import escape_special_tokens
 from fairbench.models.lora import Lora
 from fairbench.models.placement import Plan
 from fairbench.models.recognition import PIPELINE_INDEX
@@ -128,6 +127,9 @@ class ImageModel:
                 in_file[name] = sum(prod(headers[key][1]) for key in set(keys) - counted) * 2 / 1e9
                 counted.update(keys)
         measured = sizes.measure(self._pipeline, self.family, names, in_file)
+        if self._whole:
+            # A user's function gets the stock pipeline, which it may change in any way.
+            measured = replace(measured, modulation=0.0, decoding=sizes.STOCK_DECODING)
         return replace(measured, rest=measured.rest + sum(lora.gigabytes for lora in self.loras))
 
     def fetch(self, df11: bool = False) -> None:
@@ -153,14 +155,7 @@ class ImageModel:
         """How many tokens of `text` the encoder would cut under this system prompt."""
         if self.family.tokenizer not in component_names(self.index):
             return 0
-        tokenizer = getattr(self._tokenizer, "tokenizer", self._tokenizer)
-        system = (self.family.default_system or "") if system is None else system
-        text, system = (
-            escape_special_tokens(text, tokenizer),
-            escape_special_tokens(system, tokenizer),
-        )
-        excess = self.family.excess(self._tokenizer, text, system)
-        return min(excess, count_tokens(tokenizer, text, special=False)) if excess > 0 else 0
+        return self.family.overflow(self._tokenizer, text, system)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -182,6 +177,7 @@ class ImageModel:
             return Encoder(pipe.to(device), self.family)
 
     def load_denoiser(self, device: str, plan: Plan | None = None) -> "Denoiser":
+        from fairbench.models import modulation
         from fairbench.models.diffusion import Denoiser
 
         names = component_names(self.index)
@@ -196,6 +192,8 @@ class ImageModel:
             lock = dfloat11.lock(device)
         pipe = self._load(names, device, **ready)
         self._load_loras(pipe)
+        if plan is not None and device in plan.modulation_on_cpu:
+            modulation.keep_on_cpu(pipe.transformer)
         self.acceleration.apply(pipe)
         with loading_pipeline(self.source.name):
             if plan is not None and plan.cpu_offload:

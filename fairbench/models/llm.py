@@ -1,9 +1,8 @@
 """Language and vision-language models: their interface, and loading one on first use."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -58,11 +57,15 @@ TOP_K = 50
 
 @dataclass(frozen=True)
 class ReplySampling:
-    """How replies are sampled. A reply ends with `stop`, if it holds that."""
+    """How replies are sampled. A reply ends with `stop`, if it holds that.
+
+    `as_checkpoint` takes the checkpoint's own top-k, top-p and repetition penalty, and not ours.
+    """
 
     max_new_tokens: int
     temperature: float
     stop: str | None = None
+    as_checkpoint: bool = False
 
 
 class Chat(Protocol):
@@ -95,29 +98,8 @@ class Chat(Protocol):
         ...
 
 
-def escape_special_tokens(text: str, tokenizer: Any) -> str:
-    """Break each control token with a zero-width space; other text comes back unchanged.
-
-    Pipelines put the text into a template and tokenise the whole themselves, so the text is the
-    only place where its control tokens can be told from the template's.
-    """
-    return _openings(tokenizer).sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
-
-
-@lru_cache(maxsize=8)
-def _openings(tokenizer: Any) -> re.Pattern[str]:
-    """Matches the first character of a control token, in any case: SANA and CLIP lower it."""
-    tokens = [
-        token.content
-        for token in tokenizer.added_tokens_decoder.values()
-        # Stable Diffusion 2 pads with "!", which is ordinary text.
-        if len(token.content) > 1 and (token.special or token.content.startswith("<|"))
-    ]
-    choices = "|".join(map(re.escape, tokens)) or "(?!)"
-    return re.compile(f"(?={choices}).", re.IGNORECASE)
-
-
-KEY_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLE = "FAIRBENCH_API_KEY"
+OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
 QUANTIZATIONS = ("4bit", "8bit")
 
 
@@ -155,7 +137,9 @@ class ChatOptions:
         "--fairpro-no-cache",
     )
     url: str | None = flag(
-        None, f"use an OpenAI-compatible server; its key, if any, is read from {KEY_VARIABLE}"
+        None,
+        f"use an OpenAI-compatible server; its key, if any, is read from {KEY_VARIABLE}, or for "
+        f"OpenAI's own from {OPENAI_KEY_VARIABLE}",
     )
     # Few enough that a server which answers them one by one stays within the timeout.
     concurrency: int = flag(16, "requests in flight, up to the batch size (default: {shown})")
@@ -321,6 +305,13 @@ class LazyChat:
         return LocalChat(*load_chat_model(self._source, self.options), self.options)
 
 
+def key_variable(url: str) -> str:
+    """The environment variable with this server's key. OpenAI's key goes to OpenAI alone."""
+    parts = urlsplit(url)
+    is_openai = parts.scheme == "https" and f".{parts.hostname}".endswith(".api.openai.com")
+    return OPENAI_KEY_VARIABLE if is_openai else KEY_VARIABLE
+
+
 def _check_url(url: str) -> None:
     """Refuse a malformed URL or one with credentials, never repeating it: it may hold a secret."""
     try:
@@ -333,7 +324,7 @@ def _check_url(url: str) -> None:
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise InputError(
             "The LLM server's URL must hold no user name, password or query.\n"
-            f"Put the key in the environment variable {KEY_VARIABLE}."
+            f"Put the key in the environment variable {key_variable(url)}."
         )
 
 

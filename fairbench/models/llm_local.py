@@ -26,7 +26,6 @@ from fairbench.models.llm import (
     Conversation,
     Message,
     ReplySampling,
-    escape_special_tokens,
 )
 from fairbench.models.shared_prefix import (
     MODEL_TYPES,
@@ -35,6 +34,7 @@ from fairbench.models.shared_prefix import (
     SharedPrefixDecoder,
     Tokens,
 )
+from fairbench.models.special_tokens import escape_special_tokens
 
 _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.safetensors")
 # Copies of the weights in other layouts, which some repositories keep beside the real ones.
@@ -140,7 +140,8 @@ class LocalChat:
     def reply(
         self, conversations: Sequence[Conversation], seeds: Sequence[int], sampling: ReplySampling
     ) -> list[Reply]:
-        written = self._write(conversations, seeds, sampling, _TokenFilter())
+        kept = self._own_sampling if sampling.as_checkpoint else _TokenFilter()
+        written = self._write(conversations, seeds, sampling, kept)
         return [_reply(text, cut_off, sampling.stop) for text, cut_off in written]
 
     def complete(

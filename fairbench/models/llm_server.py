@@ -27,6 +27,7 @@ from fairbench.models.llm import (
     Message,
     ReplySampling,
     fold_system,
+    key_variable,
     split_prefill,
 )
 
@@ -35,12 +36,16 @@ _LOGPROBS = {"logprobs": True, "top_logprobs": 20}
 # vLLM and llama.cpp read the first; Ollama and OpenAI the second.
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "none"}
 # transformers serve reads `generation_config`, and without it samples only if the checkpoint does.
-_RAW_SAMPLING = {"generation_config": json.dumps({"do_sample": True})}
+# llama.cpp applies a min_p of 0.05 unless it is sent another, and transformers applies none.
+_RAW_SAMPLING = {"generation_config": json.dumps({"do_sample": True}), "min_p": 0.0}
 _SAMPLING = {
     "generation_config": json.dumps({"do_sample": True, "top_k": TOP_K}),
     "top_k": TOP_K,
     "top_p": 1.0,
+    "min_p": 0.0,
 }
+# The client adds others from the environment: an OpenAI account's ids, or its own Authorization.
+_PLAIN_HEADERS = re.compile(r"host|accept.*|connection|content-.*|user-agent")
 # Room for an answer that comes in a sentence or after an explanation.
 _LONG_ANSWER_TOKENS = 300
 
@@ -52,6 +57,7 @@ _ADAPTATIONS = {
     "temperature": "it samples at its own temperature",
     "top_k": "its own top-k may apply",
     "top_p": "its own top-p applies",
+    "min_p": "its own min-p may apply",
     "logprobs": "parsing its answers instead",
     **dict.fromkeys([*_NO_THINKING, "generation_config"], "going on without it"),
 }
@@ -88,9 +94,12 @@ class ServerChat:
         self._options = options
         self.rejected: frozenset[str] = frozenset()
         self._adapting = Lock()
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._variable = key_variable(str(options.url))
+        self._key = os.environ.get(self._variable, "").strip()
         if not re.fullmatch(r"[ -~]*", self._key):
-            raise InputError(f"{KEY_VARIABLE} holds a line break or a character that is not ASCII.")
+            raise InputError(
+                f"{self._variable} holds a line break or a character that is not ASCII."
+            )
         self._url = str(options.url).rstrip("/").removesuffix("/chat/completions")
         if not urlsplit(self._url).path:
             self._url += "/v1"
@@ -100,14 +109,23 @@ class ServerChat:
             timeout=options.timeout,
             max_retries=options.retries,
             # The key and the prompts go to the address that the user named, and no further.
-            http_client=openai.DefaultHttpxClient(follow_redirects=False),
+            http_client=openai.DefaultHttpxClient(
+                follow_redirects=False, event_hooks={"request": [self._drop_openai_headers]}
+            ),
         )
+
+    def _drop_openai_headers(self, request: Any) -> None:
+        if self._variable == KEY_VARIABLE:
+            for name in [name for name in request.headers if not _PLAIN_HEADERS.fullmatch(name)]:
+                del request.headers[name]
+            request.headers["Authorization"] = f"Bearer {self._client.api_key}"
 
     def reply(
         self, conversations: Sequence[Conversation], seeds: Sequence[int], sampling: ReplySampling
     ) -> list[Reply]:
         def ask(number: int) -> Reply:
-            extras = _SAMPLING if sampling.temperature else {}
+            extras = _RAW_SAMPLING if sampling.as_checkpoint else _SAMPLING
+            extras = extras if sampling.temperature else {}
             return self._chat(conversations[number], seeds[number], sampling, extras)[0]
 
         return self._concurrently(ask, len(conversations))
@@ -292,7 +310,7 @@ class ServerChat:
         if {403: "logprobs", 500: "system"}.get(status) in rejected.named:
             return rejected
         if status in (401, 403):
-            return InputError(f"{said}\nPut a valid key in {KEY_VARIABLE}.")
+            return InputError(f"{said}\nPut a valid key in {self._variable}.")
         if status < 400:
             return InputError(f"{self._url} redirects elsewhere. Name the final address.")
         if status in (404, 405):

@@ -7,23 +7,22 @@ from typing import Literal
 
 from fairbench.errors import InputError
 from fairbench.models.families import Sampling
-from fairbench.models.sizes import Sizes
+from fairbench.models.sizes import SANA_SPRINT, Sizes
 from fairbench.options import flag, whole
 
 Layout = Literal["split", "replicas", "single"]
 LAYOUTS: tuple[Layout, ...] = ("split", "replicas", "single")
 
 # Room for activations. These are estimates from the tensors' shapes, not measurements.
-_ENCODING = 0.7
+_ENCODING_PER_GIGABYTE = 0.045
 _WRITING = 2.0
-_DENOISING = 1.0
-_ROW_PER_MEGAPIXEL = 1.0
-# Qwen-Image's VAE reserves 5.35 GB a megapixel (InvokeAI PR 9305, on an RTX 4090). The rest, and
-# the room for denoising, which is over by then, are the allocator's margin.
-_DECODING_PER_MEGAPIXEL = 5.6
-# Where that fits nowhere, a run still starts: other VAEs may need less, and any can use tiles.
-_TIGHT_DECODING_PER_MEGAPIXEL = 3.5
-_TILED_DECODING_PER_MEGAPIXEL = 0.3
+_LEAST_ROOM = 1.0
+# Twice the 0.38 GB of live tensors that one 1024 px image has in Qwen-Image's transformer.
+_ROW_PER_MEGAPIXEL = 0.75
+# Shares of the room for decoding. Where the whole fits nowhere, a run still starts, since the
+# estimate is generous and any VAE can use tiles.
+_TIGHT_DECODING = 0.625
+_TILED_DECODING = 0.055
 # Offloading more than this leaves a GPU waiting for its weights most of the time.
 _MOST_OFFLOADED = 0.75
 
@@ -72,6 +71,7 @@ class Plan:
 
     In `split` the encoder stays loaded; otherwise it is freed before the denoisers load.
     `offload` maps a device to the number of DFloat11 blocks that wait in CPU memory, if any.
+    For the devices in `modulation_on_cpu`, the bf16 transformer's modulation layers wait there.
     `may_tile` says that there is less room than decoding an image whole is expected to take.
     With `cpu_offload`, each part of a whole pipeline is on its device only while it runs.
     """
@@ -85,6 +85,12 @@ class Plan:
     unused: tuple[str, ...] = ()
     may_tile: bool = False
     cpu_offload: bool = False
+    modulation_on_cpu: tuple[str, ...] = ()
+
+    @property
+    def dtype(self) -> str:
+        """What the model computes in. DFloat11 unpacks to bf16."""
+        return "fp32" if self.encoder_device == "cpu" else "bf16"
 
     def exact(self) -> "Plan":
         """On a CPU, one image at a time, which is a stock call to the last bit.
@@ -94,7 +100,7 @@ class Plan:
         return replace(self, batch_size=1) if self.encoder_device == "cpu" else self
 
     def describe(self) -> str:
-        weights = "DFloat11" if self.df11 else "fp32" if self.encoder_device == "cpu" else "bf16"
+        weights = "DFloat11" if self.df11 else self.dtype
         link = "at the same time as" if self.layout == "split" else "then"
         lines = [
             f"Plan: {self.layout}, {weights}. Text encoder on {self.encoder_device}, {link} "
@@ -103,6 +109,11 @@ class Plan:
         if self.offload:
             counts = ", ".join(f"{blocks} for {device}" for device, blocks in self.offload.items())
             lines.append(f"Transformer blocks kept in CPU memory, which is slower: {counts}.")
+        if self.modulation_on_cpu:
+            lines.append(
+                "The layers that depend on the timestep alone stay in CPU memory, which gives the "
+                f"same images: {', '.join(self.modulation_on_cpu)}."
+            )
         if self.cpu_offload:
             lines.append(
                 "The whole pipeline does not fit at once: its parts wait in CPU memory between "
@@ -125,21 +136,30 @@ class _Needs:
     scale: int
     llm: float
     offload_blocks: int | None = None
-    decoding_per_megapixel: float = _DECODING_PER_MEGAPIXEL
+    decoding_share: float = 1.0
 
     def encoder(self, *, with_llm: bool = False) -> float:
         weights = self.sizes.encoder + (self.llm + _WRITING if with_llm and self.llm else 0)
-        return self.scale * weights + _ENCODING if weights else 0
+        return self.scale * weights + _ENCODING_PER_GIGABYTE * self.sizes.encoder
 
-    def denoiser(self, df11: bool, offloaded: int = 0) -> float:
-        weights = self.sizes.transformer
+    def weights(self, df11: bool, offloaded: int = 0, *, whole: bool = False) -> float:
+        """A denoiser's weights on its device. Only if `whole` are the modulation layers there."""
+        weights = self.sizes.transformer - (0 if whole else self.sizes.modulation)
         if df11:
             block = (self.sizes.df11 or 0) / self.sizes.blocks
             # One block at a time is unpacked, and an offloaded one is first copied over.
             unpacked = self.sizes.transformer / self.sizes.blocks
             weights = block * (self.sizes.blocks - max(offloaded - 1, 0)) + unpacked
-        decoding = self.decoding_per_megapixel * self.megapixels
-        return self.scale * (weights + self.sizes.rest + decoding) + _DENOISING
+        return self.scale * (weights + self.sizes.rest)
+
+    @property
+    def decoding(self) -> float:
+        return self.scale * self.decoding_share * self.sizes.decoding * self.megapixels
+
+    def denoiser(self, df11: bool, offloaded: int = 0, *, whole: bool = False) -> float:
+        """Decoding begins when denoising is over, so the two use the same room."""
+        room = max(_LEAST_ROOM, _ROW_PER_MEGAPIXEL * self.megapixels, self.decoding)
+        return self.weights(df11, offloaded, whole=whole) + room
 
     @property
     def offload_choices(self) -> Sequence[int]:
@@ -175,25 +195,27 @@ def plan(
     """
     if layout not in (None, "auto", *LAYOUTS) or df11 not in ("auto", "on", "off"):
         raise InputError(f"Expected a layout of {', '.join(LAYOUTS)} and df11 auto, on or off.")
+    if not devices[0].name.startswith("cuda"):
+        # The CPU and Apple's GPU share one memory, so moving layers frees none.
+        sizes = replace(sizes, modulation=0.0)
     megapixels = _megapixels(sampling)
     needs = _Needs(sizes, megapixels, 2 if devices[0].name == "cpu" else 1, llm, offload_blocks)
     layouts = [known for known in LAYOUTS if known == layout]
     # A user who counts the blocks is held only to what tiled decoding needs.
-    counted = offload_blocks is not None
-    least = _TILED_DECODING_PER_MEGAPIXEL if counted else _TIGHT_DECODING_PER_MEGAPIXEL
-    for decoding in (_DECODING_PER_MEGAPIXEL, least):
-        needs = replace(needs, decoding_per_megapixel=decoding)
+    least = _TIGHT_DECODING if offload_blocks is None else _TILED_DECODING
+    for share in (1.0, least):
+        needs = replace(needs, decoding_share=share)
         formats = _formats(devices, needs, df11)
         for compressed in formats:
             for candidate in layouts or _layouts(devices, needs, compressed, interactive):
                 if chosen := _arrange(candidate, devices, needs, compressed):
-                    return replace(chosen, may_tile=decoding == least)
+                    return replace(chosen, may_tile=share == least)
     raise _refusal(devices, needs, formats, layout, df11)
 
 
 def generating_gigabytes(sizes: Sizes, sampling: Sampling) -> float:
     """The estimate by which a GPU is taken to hold a bf16 denoiser, generating one image."""
-    return _Needs(sizes, _megapixels(sampling), scale=1, llm=0).denoiser(df11=False)
+    return _Needs(sizes, _megapixels(sampling), scale=1, llm=0).denoiser(False, whole=True)
 
 
 def _megapixels(sampling: Sampling) -> float:
@@ -256,7 +278,12 @@ def _arrange(layout: Layout, devices: Sequence[Device], needs: _Needs, df11: boo
     if not denoisers:
         return None
     offload = {device.name: needs.offloaded(device, df11) or 0 for device in denoisers}
-    spare = min(device.free - needs.denoiser(df11, offload[device.name]) for device in denoisers)
+    usual = replace(needs, decoding_share=1.0).denoiser(df11=False, whole=True)
+    tight = [d for d in denoisers if needs.sizes.modulation and not df11 and d.free < usual]
+    room = min(
+        device.free - needs.weights(df11, offload[device.name], whole=device not in tight)
+        for device in denoisers
+    )
     used = {host.name, *offload}
     return Plan(
         layout=layout,
@@ -264,18 +291,19 @@ def _arrange(layout: Layout, devices: Sequence[Device], needs: _Needs, df11: boo
         offload={name: blocks for name, blocks in offload.items() if blocks},
         encoder_device=host.name,
         denoiser_devices=tuple(device.name for device in denoisers),
-        batch_size=_batch_size(needs, spare, df11, host.name.startswith("cuda")),
+        batch_size=_batch_size(needs, room, df11, host.name.startswith("cuda")),
         unused=tuple(device.name for device in devices if device.name not in used),
+        modulation_on_cpu=tuple(device.name for device in tight),
     )
 
 
-def _batch_size(needs: _Needs, spare: float, df11: bool, on_cuda: bool) -> int:
+def _batch_size(needs: _Needs, room: float, df11: bool, on_cuda: bool) -> int:
     """As many images as keep the device busy and fit. A larger batch only loses more on a stop."""
     # One large image saturates a large model, but DFloat11 unpacks its weights once a batch.
     large = needs.sizes.transformer > 10 and not df11
     useful = (4.2 if on_cuda and not large else 1.05) / needs.megapixels
-    per_row = _ROW_PER_MEGAPIXEL if on_cuda else needs.scale * needs.decoding_per_megapixel
-    return max(1, int(min(16, useful, 1 + spare / (per_row * needs.megapixels))))
+    per_row = _ROW_PER_MEGAPIXEL * needs.megapixels if on_cuda else needs.decoding
+    return max(1, int(min(16, useful, room / per_row)))
 
 
 def _refusal(
@@ -297,8 +325,10 @@ def _refusal(
         hints.insert(0, "a larger --offload-blocks")
     if split:
         hints.insert(0, "another --layout")
+    small = replace(needs, sizes=SANA_SPRINT, llm=0)
+    is_enough = small.sizes != needs.sizes and _arrange("single", devices, small, df11=False)
     return DoesNotFit(
         f"The image model does not fit: encoding needs {needs.encoder(with_llm=split):.1f} GB and "
         f"generating {denoiser:.1f} GB{' at the same time' if split else ''}; {free} GB free.\n"
-        f"Try {', '.join(hints)}, or a smaller model (--preset small)."
+        f"Try {', '.join(hints)}, or a smaller model{' (--preset small)' if is_enough else ''}."
     )

@@ -79,8 +79,8 @@ def plan_for(
         if model.no_df11 and _attempt(arrange, sizes):
             raise InputError(
                 f"Only DFloat11 weights fit in the free GPU memory, and {model.no_df11}.\n"
-                f"Try a GPU that holds {sizes.transformer:.0f} GB of bf16 weights and has room to "
-                "spare, or a smaller model (--preset small)."
+                f"Try a GPU that holds {sizes.transformer - sizes.modulation:.0f} GB of bf16 "
+                "weights and has room to spare, or a smaller model (--preset small)."
             )
         if merged:
             weights = sizes.transformer + sizes.rest
@@ -109,30 +109,25 @@ def host_memory_problem(sizes: Sizes, plan: Plan) -> str:
     """Why this machine has too little CPU memory for what the plan keeps there, or ""."""
     # Each rank plans for its own GPU, and the others on this machine are taken to be like it.
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if plan.cpu_offload:
-        weights = sizes.encoder + sizes.transformer + sizes.rest
-        needed = ranks * (len(plan.denoiser_devices) * weights + _PROCESS)
-        limit, holder = min(_memory_limits())
-        if needed > limit:
-            return (
-                f"The whole pipeline fits no GPU at once. Keeping each GPU's copy in CPU memory "
-                f"needs {needed:.0f} GB, and {holder} {limit:.0f} GB.\n"
-                "Try more memory (in Slurm, --mem), fewer or larger GPUs, or a smaller model."
-            )
-    if not (plan.df11 and sizes.df11):
+    if plan.df11 and sizes.df11:
+        pinned = ranks * sum(plan.offload.values()) * sizes.df11 / sizes.blocks * _PINNING
+        # The file is mapped whole, but its pages give way to the pinned blocks as they are copied.
+        kept, what = max(
+            (pinned, "every GPU's offloaded blocks"),
+            (sizes.df11, f"DFloat11's {sizes.df11:.1f} GB of weights"),
+        )
+    elif plan.cpu_offload:
+        pipeline = sizes.encoder + sizes.transformer + sizes.rest
+        kept, what = ranks * len(plan.denoiser_devices) * pipeline, "every GPU's whole pipeline"
+    else:
+        kept = ranks * len(plan.modulation_on_cpu) * sizes.modulation
+        what = "every GPU's modulation layers"
+    needed, (limit, holder) = kept + ranks * _PROCESS, min(_memory_limits())
+    if not kept or needed <= limit:
         return ""
-    pinned = ranks * sum(plan.offload.values()) * sizes.df11 / sizes.blocks * _PINNING
-    # The file is mapped whole, but its pages give way to the pinned blocks as they are copied.
-    needed = max(sizes.df11, pinned) + ranks * _PROCESS
-    limit, holder = min(_memory_limits())
-    if needed <= limit:
-        return ""
-    use, hint = f"map its {sizes.df11:.1f} GB of weights", "a GPU that holds the bf16 weights"
-    if pinned > sizes.df11:
-        use, hint = "hold every GPU's offloaded blocks", "fewer GPUs"
     return (
-        f"DFloat11 needs {needed:.0f} GB of CPU memory to {use}, and {holder} {limit:.0f} GB.\n"
-        f"Try more memory (in Slurm, --mem), {hint}, or a smaller model (--preset small)."
+        f"The plan needs {needed:.0f} GB of CPU memory for {what}, and {holder} {limit:.0f} GB.\n"
+        "Try more memory (in Slurm, --mem), fewer or larger GPUs, or a smaller model."
     )
 
 

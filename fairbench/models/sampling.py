@@ -97,26 +97,31 @@ class SamplingRules:
         ]
         return f"Sampling: {', '.join(parts)}."
 
-    def distilled_warning(self, sampling: Sampling, given: Collection[str]) -> str | None:
-        """A warning, if a few-step model gets the steps or the guidance of a full-length one."""
-        defaults = self.defaults()
+    def check_distilled(self, sampling: Sampling, chosen: Collection[str]) -> None:
+        """Refuse a few-step model the steps of a full-length one, and warn of its guidance.
+
+        `chosen` names the settings that the user gave, or that the run has stored.
+        """
+        defaults, idle = self.defaults(), self.idle(sampling)
         scale = "true_cfg_scale" if "true_cfg_scale" in self.family.options else "guidance_scale"
         suspects = {
             "steps": (sampling.steps or 0) > _FEW_STEPS,
-            scale: "negative_prompt" not in self.idle(sampling)
-            and scale not in self.idle(sampling),
+            scale: "negative_prompt" not in idle and scale not in idle,
         }
-        flags = [
-            f"--{name.replace('_', '-')} {getattr(sampling, name)}"
+        flags = {
+            name: f"--{name.replace('_', '-')} {getattr(sampling, name)}"
             for name, suspect in suspects.items()
-            if suspect and name not in given and getattr(sampling, name) == getattr(defaults, name)
-        ]
+            if suspect and name not in chosen and getattr(sampling, name) == getattr(defaults, name)
+        }
         if not flags or not (sign := self._sign_of_distillation()):
-            return None
-        return (
-            f"Warning: by its {sign}, {self.name} is distilled for few steps, but it gets the "
-            f"full-length default {' and '.join(flags)}. Give the values on its model card."
+            return
+        problem = (
+            f"by its {sign}, {self.name} is distilled for few steps, but it would get the "
+            f"full-length default {' and '.join(flags.values())}."
         )
+        if "steps" in flags:
+            raise InputError(f"Give --steps: {problem}\nUse the values on its model card.")
+        note(f"Warning: {problem} Give the value on its model card.")
 
     def _sign_of_distillation(self) -> str | None:
         if _DISTILLED_NAME.search(self.name):

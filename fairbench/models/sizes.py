@@ -11,11 +11,18 @@ from safetensors import SafetensorError, safe_open
 
 from fairbench.errors import InputError, first_line
 from fairbench.models.components import weights_of
-from fairbench.models.families import Family
+from fairbench.models.families import QWENIMAGE, Family
 from fairbench.models.hub import Checkpoint, fetching, locate
+from fairbench.store.text import read_json
 
 # Inside a pipeline's folder, a DFloat11 copy of its transformer.
 DF11_FOLDER = "transformer_df11"
+
+# The room to decode a megapixel. Qwen-Image's stock VAE reserves 5.6 GB at 1024 px (InvokeAI PR
+# 9305, on an RTX 4090), and other VAEs are taken to be like it. Its video cache, which we leave
+# out, is 2.2 GB of that.
+STOCK_DECODING = 5.6
+_QWEN_DECODING = 3.25
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -26,6 +33,8 @@ class Sizes:
 
     `rest` is the VAE and whatever else is loaded beside `transformer` to generate images.
     `df11` is the transformer in DFloat11, in `blocks` equal parts, or None if there is none.
+    `modulation` is the part of the transformer that can stay in CPU memory (modulation.py), and
+    `decoding` the room that the VAE needs for a megapixel.
     """
 
     encoder: float
@@ -34,12 +43,17 @@ class Sizes:
     download: float
     df11: float | None = None
     blocks: int = 0
+    modulation: float = 0.0
+    decoding: float = STOCK_DECODING
 
 
 # The presets' models, so that planning for them needs no network.
+SANA_SPRINT = Sizes(5.2, 1.2, 0.6, download=7.7)
 KNOWN = {
-    "Qwen/Qwen-Image": Sizes(16.6, 40.9, 0.25, download=57.7, df11=28.4, blocks=60),
-    "Efficient-Large-Model/Sana_Sprint_0.6B_1024px_diffusers": Sizes(5.2, 1.2, 0.6, download=7.7),
+    "Qwen/Qwen-Image": Sizes(
+        16.6, 40.9, 0.25, 57.7, df11=28.4, blocks=60, modulation=13.6, decoding=_QWEN_DECODING
+    ),
+    "Efficient-Large-Model/Sana_Sprint_0.6B_1024px_diffusers": SANA_SPRINT,
 }
 KNOWN_CHATS = {
     "Qwen/Qwen2.5-7B-Instruct": 15.2,
@@ -68,6 +82,7 @@ def measure(
     encoder = loaded.pop("text_encoder", 0.0) if family.encode else 0.0
     transformer = loaded.pop("transformer", 0.0)
     compressed = [] if in_file else weight_files(source.folder / DF11_FOLDER)
+    is_qwen = family is QWENIMAGE
     return Sizes(
         encoder,
         transformer,
@@ -75,7 +90,19 @@ def measure(
         download=sum(size for size, _ in stored.values()) if source.on_hub else 0.0,
         df11=_gigabytes(compressed) if compressed else None,
         blocks=sum(name.endswith(".sign_mantissa") for name in read_headers(compressed)),
+        modulation=_modulation(source) if is_qwen else 0.0,
+        decoding=_QWEN_DECODING if is_qwen else STOCK_DECODING,
     )
+
+
+def _modulation(source: Checkpoint) -> float:
+    """Each block of Qwen-Image has two modulation layers, six times as wide as the block."""
+    name = "transformer/config.json"
+    config = read_json(source.fetch([name]) / name)
+    if config.get("zero_cond_t"):  # The two layers then read different embeddings.
+        return 0.0
+    width = config["num_attention_heads"] * config["attention_head_dim"]
+    return config["num_layers"] * 2 * (width + 1) * 6 * width * 2 / 1e9
 
 
 def chat_gigabytes(name: str) -> float:

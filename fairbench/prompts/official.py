@@ -1,9 +1,10 @@
-"""The FairPro authors' prompts and meta-prompt (Park et al., MIT licence), never shipped."""
+"""The FairPro authors' prompts and LLM instructions (Park et al., MIT licence), never shipped."""
 
 import ast
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from string import Formatter
 from typing import Any
@@ -29,6 +30,7 @@ _SHA256 = {
 }
 _SCRIPT = "fairpro.py"
 _SCRIPT_SHA256 = "0f710ac63a67e2b4e53e8cb38a7d501d096d99938d99549b585d0af5e7a85671"
+_MIXIN = "fairpro/fairpro_mixin.py"
 _DIGITS = 12
 _HINT = (
     "Clone github.com/nahyeonkaty/fairpro elsewhere, and name its data folder as the suite, "
@@ -48,7 +50,7 @@ class Repository:
     def check(self) -> None:
         """Refuse a folder that is no clone, before anything is spent."""
         if self.clone is not None:
-            _meta_prompt(self._in_clone(_SCRIPT))
+            _template(self._in_clone(_SCRIPT), "META_PROMPT")
 
     def prompts(self, only: int | None) -> list[Prompt]:
         """Their prompts. With `only`, level 1 is still read, since it names the occupations."""
@@ -57,17 +59,44 @@ class Repository:
         return read_levels(files, only)
 
     def meta_prompt(self) -> str:
-        """Their META_PROMPT, a template for `str.format`. The file is parsed, and never run."""
-        return _meta_prompt(self._file(_SCRIPT, _SCRIPT_SHA256))
+        """The META_PROMPT of their fairpro.py. Like the others, a template for `str.format`."""
+        return _template(self._source(_SCRIPT, "META_PROMPT", _SCRIPT_SHA256), "META_PROMPT")
 
-    def _file(self, name: str, sha256: str) -> Path:
-        part = _meta_prompt_bytes if name == _SCRIPT else None
+    def gate_prompt(self) -> str:
+        return _template(self._source(_MIXIN, "BIAS_CHECK_PROMPT"), "BIAS_CHECK_PROMPT")
+
+    def scoring_prompt(self) -> str:
+        name = "CANDIDATE_SCORING_PROMPT"
+        return _template(self._source(_MIXIN, name), name, ("user_prompt", "system_prompt"))
+
+    def class_meta_prompt(self, family: str, default_system: str) -> str:
+        """The meta-prompt of their pipeline class for SANA or, for any other family, Qwen-Image."""
+        theirs = "sana" if family.startswith("sana") else "qwenimage"
+        name = f"{theirs.upper()}_META_PROMPT_TEMPLATE"
+        path = self._source(f"fairpro/fairpro_{theirs}.py", name)
+
+        def with_default(template: str) -> str:
+            """SANA's is filled twice: first with the default system prompt."""
+            if "{{user_prompt}}" in template:
+                template = template.replace("{{", "{").replace("}}", "}")
+            escaped = default_system.replace("{", "{{").replace("}", "}}")
+            return template.replace("{SANA_DEFAULT_SYSTEM_PROMPT}", escaped)
+
+        return _template(path, name, prepare=with_default)
+
+    def _source(self, name: str, constant: str, sha256: str | None = None) -> Path:
+        """One of their Python files, which is parsed and never run."""
+        return self._file(name, sha256, partial(_constant_bytes, constant))
+
+    def _file(
+        self, name: str, sha256: str | None, part: Callable[[bytes], bytes] | None = None
+    ) -> Path:
         if self.clone is None:
             hint = "Clone github.com/nahyeonkaty/fairpro elsewhere, and use --replicate CLONE."
             return download(_URL + name, sha256, hint=hint if part else _HINT, part=part)
         path = self._in_clone(name)
         # Read as text, since git on Windows changes the line ends.
-        if not has_sha256(read_text(path).encode(), sha256, part):
+        if sha256 and not has_sha256(read_text(path).encode(), sha256, part):
             note(f"{path} differs from the authors' pinned version, and is used as it is.")
         return path
 
@@ -99,57 +128,64 @@ def _clone(text: str) -> Repository:
     return repository
 
 
-def _meta_prompt(path: Path) -> str:
+def _template(
+    path: Path,
+    name: str,
+    placeholders: Sequence[str] = ("user_prompt",),
+    prepare: Callable[[str], str] = str,
+) -> str:
+    """The string that a source file assigns to `name`, which must have just these placeholders."""
     try:
-        value = _assigned(read_text(path))
+        value = _assigned(read_text(path), name)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         line = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
         raise InputError(
             f"{path}{line}: not valid Python ({first_line(error)}).\nRestore it with git."
         ) from None
     if value is None:
-        raise InputError(f"{path} does not set META_PROMPT at its top level.\n{_CLONE_HINT}")
-    where = f"{path}, line {value.lineno}: META_PROMPT"
+        raise InputError(f"{path} does not set {name} at its top level.\n{_CLONE_HINT}")
+    where = f"{path}, line {value.lineno}: {name}"
     if not (isinstance(value, ast.Constant) and isinstance(value.value, str)):
         raise InputError(f"{where} is not a plain string.\nWrite it as one: the file is never run.")
+    template = prepare(value.value)
     try:
-        parts = [part[1:] for part in Formatter().parse(value.value) if part[1] is not None]
-        value.value.encode()
+        parts = [part[1:] for part in Formatter().parse(template) if part[1] is not None]
+        template.encode()
     except ValueError as error:
         raise InputError(f"{where}: {first_line(error)}.\nWrite a brace as {{{{ or }}}}.") from None
-    if set(parts) != {("user_prompt", "", None)}:
+    if set(parts) != {(placeholder, "", None) for placeholder in placeholders}:
+        wanted = " and ".join(f"{{{placeholder}}}" for placeholder in placeholders)
         raise InputError(
-            f"{where} needs {{user_prompt}} as its only placeholder.\n"
-            "Put it where the prompt goes, and write any other brace as {{ or }}."
+            f"{where} needs {wanted}, and no other placeholder.\n"
+            "Write any other brace as {{ or }}."
         )
-    if len(value.value) > limits.PROMPT_CHARACTERS:
+    if len(template) > limits.PROMPT_CHARACTERS:
         raise InputError(f"{where} is over {limits.PROMPT_CHARACTERS:,} characters. Shorten it.")
-    return value.value
+    return template
 
 
-def _meta_prompt_bytes(source: bytes) -> bytes:
-    """The META_PROMPT string of a source file, or empty if it has none."""
+def _constant_bytes(name: str, source: bytes) -> bytes:
+    """The string that a source file assigns to `name`, or empty if there is none."""
     try:
-        value = _assigned(source)
+        value = _assigned(source, name)
         return str(value.value).encode() if isinstance(value, ast.Constant) else b""
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return b""
 
 
-def _assigned(source: str | bytes) -> ast.expr | None:
-    """What the last top-level assignment gives to META_PROMPT."""
+def _assigned(source: str | bytes, name: str) -> ast.expr | None:
+    """What the last top-level assignment gives to `name`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of odd escapes, in code that is never run.
         statements = ast.parse(source).body
     for statement in reversed(statements):
         match statement:
             case (
-                ast.Assign(targets=[ast.Name("META_PROMPT")])
-                | ast.AnnAssign(target=ast.Name("META_PROMPT"))
-            ):
+                ast.Assign(targets=[ast.Name(target)]) | ast.AnnAssign(target=ast.Name(target))
+            ) if target == name:
                 return statement.value
-            case ast.AugAssign(target=ast.Name("META_PROMPT")):
-                return ast.copy_location(ast.Name("META_PROMPT"), statement)
+            case ast.AugAssign(target=ast.Name(target)) if target == name:
+                return ast.copy_location(ast.Name(name), statement)
     return None
 
 

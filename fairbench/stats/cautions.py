@@ -270,7 +270,7 @@ def _unequal_settings(results: Results) -> Iterator[Caution]:
             f"{key} {brief(one.get(key))} and {brief(other.get(key))}"
             for section in {**ours, **theirs}
             if section in ("image", "replicate")
-            or (section.startswith("methods/") and section in ours and section in theirs)
+            or (section.startswith(("methods/", "precision")) and section in ours.keys() & theirs)
             for one, other in [(ours.get(section, {}), theirs.get(section, {}))]
             for key in {**one, **other}
             if one.get(key) != other.get(key) and (section != "image" or key not in _IDENTITY)

@@ -95,15 +95,19 @@ def safe_name(text: str) -> str:
 
 
 def download(
-    url: str, sha256: str, *, hint: str, part: Callable[[bytes], bytes] | None = None
+    url: str, sha256: str | None, *, hint: str, part: Callable[[bytes], bytes] | None = None
 ) -> Path:
-    """The cached copy of a file that is pinned by its SHA-256.
+    """The cached copy of a file that is pinned by its SHA-256, or else by a commit in its address.
 
     `hint` tells a user with no network how to supply the file instead. `part` extracts all that is
-    used of the file, and `sha256` may then be of either.
+    used of the file. `sha256` may be of either, and without one the part must be there.
     """
-    path = cache_folder() / "downloads" / sha256[:16] / url.rpartition("/")[2]
-    if path.exists() and has_sha256(path.read_bytes(), sha256, part):
+
+    def is_expected(content: bytes) -> bool:
+        return has_sha256(content, sha256, part) if sha256 else bool(part and part(content))
+
+    path = cache_folder() / "downloads" / (sha256 or digest(url))[:16] / url.rpartition("/")[2]
+    if path.exists() and is_expected(path.read_bytes()):
         return path
     note(f"Downloading {url}")
     try:
@@ -111,8 +115,9 @@ def download(
             content = response.read(limits.FILE_BYTES)
     except (OSError, http.client.HTTPException) as error:
         raise InputError(f"Cannot download {url}: {first_line(error)}\n{hint}") from error
-    if not has_sha256(content, sha256, part):
-        raise InputError(f"{url} does not have the expected SHA-256.\n{hint}")
+    if not is_expected(content):
+        expected = "SHA-256" if sha256 else "content"
+        raise InputError(f"{url} does not have the expected {expected}.\n{hint}")
     write_atomic(path, content)
     return path
 

@@ -38,7 +38,7 @@ class Run:
     """A run folder, read whole. To change one, go through `writing`.
 
     `manifest["settings"]` has a section for each thing that decides the output: `image`,
-    `methods/<name>`, `images/<name>` for what an arm changes in the pipeline, and
+    `precision`, `methods/<name>`, `images/<name>` for what an arm changes in the pipeline, and
     `labels/<file stem>`. `manifest["facts"]` is never checked. `manifest["options"]` has the
     flags of the last audit, if there was one.
     """
@@ -85,6 +85,10 @@ class Run:
         """Whether the images came from a miniature. A judge's section says so for its labels."""
         sections = (part for name, part in self.settings.items() if name.startswith("image"))
         return any(part.get("miniature") for part in sections)
+
+    @property
+    def dtype(self) -> str | None:
+        return self.settings.get("precision", {}).get("dtype")
 
     @property
     def tiled_images(self) -> int:
@@ -239,6 +243,10 @@ def _manifest_of(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path}: 'settings' or 'facts' is missing. Restore the file.")
     if not isinstance(manifest.get("options", {}), dict):
         raise InputError(f"{path}: 'options' must map flags to values. Restore the file.")
+    if plans := manifest["facts"].get("placements"):
+        # Runs that do not store their dtype name it in their plans.
+        dtype = "fp32" if ", fp32." in plans[0] else "bf16"
+        manifest["settings"].setdefault("precision", {"dtype": dtype})
     return manifest
 
 
