@@ -6,7 +6,16 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 # Started first, so that the workers end on short files and neither waits for the other.
-_LONGEST = ("faults", "siglip", "report", "smollm2", "own_methods", "until", "acceleration")
+_LONGEST = (
+    "rehearsal",
+    "faults",
+    "siglip",
+    "report",
+    "smollm2",
+    "own_methods",
+    "until",
+    "acceleration",
+)
 _LONGEST += ("geneval_command", "gold", "generate", "chat_server", "vlm_judge", "annotate")
 _ABOUT_THE_REPORT = ("test_report", "test_gallery")
 _BLANK_PLOT = b'<svg xmlns="http://www.w3.org/2000/svg"><desc>needs pytest.mark.plots</desc></svg>'

@@ -20,13 +20,18 @@ from small_runs import generate_arguments, system_prompt_file
 from fairbench.models import miniatures
 
 # Forking from a server that has imported the libraries saves ten seconds a start.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
     [
         "diffusers.pipelines.qwenimage.pipeline_qwenimage",
         "transformers.models.qwen2.modeling_qwen2",
         "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
         "transformers.models.mask2former.modeling_mask2former",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.qwen3_vl.modeling_qwen3_vl",
+        "diffusers.pipelines.sana.pipeline_sana_sprint",
+        "matplotlib.figure",
+        "peft",
         "open_clip",
         "pytest",
         "fairbench.cli.geneval",
@@ -38,6 +43,7 @@ _FORKS.set_forkserver_preload(
         "fairbench.workflow",
         "fairbench.models.diffusion",
         "faults",
+        "rehearsal",
     ]
 )
 _PATIENCE = 300
@@ -134,7 +140,7 @@ def start(arguments, folder, unit=None, ranks=1, *, extra=None, broken=()):
         launch |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
         words = [str(word) for word in (*arguments, *(extra or {}).get(rank, ()))]
         given = (words, folder, unit, launch, rank in broken)
-        process = _FORKS.Process(target=_command, args=given, daemon=True)
+        process = FORKS.Process(target=_command, args=given, daemon=True)
         process.start()
         processes.append(process)
     return processes
