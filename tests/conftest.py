@@ -97,3 +97,28 @@ def babbler(tmp_path_factory):
     from chat_models import save_tiny_chat
 
     return save_tiny_chat(tmp_path_factory.mktemp("models") / "babbler")
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The class names of the models that the libraries load from here on, in order."""
+    import diffusers
+    import open_clip
+    import transformers
+
+    names = []
+
+    def recording(load):
+        def recorded(*arguments, **options):
+            loaded = load(*arguments, **options)
+            names.append(type(loaded[0] if isinstance(loaded, tuple) else loaded).__name__)
+            return loaded
+
+        return recorded
+
+    for base in (diffusers.ModelMixin, transformers.PreTrainedModel):
+        load = classmethod(recording(base.from_pretrained.__func__))
+        monkeypatch.setattr(base, "from_pretrained", load)
+    load = recording(open_clip.create_model_from_pretrained)
+    monkeypatch.setattr(open_clip, "create_model_from_pretrained", load)
+    return names
