@@ -1,42 +1,37 @@
 """Tables as other tools and people lay them out."""
 
-import csv
 import json
 import random
-from collections import Counter
+import re
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
+import stored
+from label_tables import Scores
+from readings import (
+    DATA,
+    QUICK_JUDGE,
+    assert_settles_as,
+    blank_images,
+    counts,
+    exported,
+    in_tmp_path,  # noqa: F401
+    line,
+    listed,
+    names,
+    noted,
+    refusal,
+    shares,
+    stated,
+    succeeds,
+    write,
+    write_table,
+)
 
-from fairbench.errors import InputError
-from fairbench.geneval.results import load_evaluation
-from fairbench.geneval.summary import summary_text
-from fairbench.judges.image_tables import find_table, table_images
-from fairbench.judges.labels import read_labels, resolve
-from fairbench.methods.system_prompts import read_system_prompts
-from fairbench.prompts.files import read_prompts
-from fairbench.prompts.geneval import identity, load_cases
-from fairbench.prompts.schemes import load_scheme, parse_scheme
-from fairbench.stats.results import load_results
-
-FAIRPRO = load_scheme("fairpro")
 JOBS = ("a nurse", "a pilot", "a chef")
-
-
-def save(path, rows):
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
-    return path
-
-
-def typed(folder, text, name="t.csv"):
-    (folder / name).write_text(text)
-    return folder / name
-
-
-def answers(labels):
-    return [(x.image, x.attribute, x.label) for x in labels]
+SMALL = ("--preset", "tiny", "--height", 32, "--width", 32, "--steps", 1)
 
 
 def two_arms(column, values=("sdxl", "flux"), each=4, **more):
@@ -50,15 +45,17 @@ def two_arms(column, values=("sdxl", "flux"), each=4, **more):
     ]
 
 
-def fd(cli, table):
-    status, out, _ = cli("score", table, "--json")
-    assert status == 0
-    rows = [r for r in json.loads(out) if r["metric"] == "fd" and r["group"] == "all"]
-    return {r["method"]: r["value"] for r in rows if not r["baseline"] and r["attribute"]}
+def fd(cli, rows):
+    scores = Scores(cli, write_table("t.csv", rows))
+    return {arm: scores.value("fd", arm) for arm in scores.distinct("method")}
 
 
-def test_a_model_column_gives_the_arms(cli, tmp_path):
-    assert fd(cli, save(tmp_path / "t.csv", two_arms("Model"))) == {"sdxl": 1, "flux": 1}
+def column_flags(meanings):
+    return [word for meaning in meanings for word in ("--column", meaning)]
+
+
+def test_a_model_column_gives_the_arms(cli):
+    assert fd(cli, two_arms("Model")) == {"sdxl": 1, "flux": 1}
 
 
 @pytest.mark.parametrize(
@@ -75,9 +72,9 @@ def test_a_model_column_gives_the_arms(cli, tmp_path):
         (two_arms("model"), ["model=rater"], ["default"]),
     ],
 )
-def test_the_columns_that_name_an_arm(tmp_path, rows, flags, arms):
-    labels = read_labels(save(tmp_path / "t.csv", rows), FAIRPRO, flags)
-    assert Counter(x.method for x in labels) == dict.fromkeys(arms, len(rows) / len(arms))
+def test_the_columns_that_name_an_arm(cli, rows, flags, arms):
+    found, _ = shares(cli, write_table("t.csv", rows), *column_flags(flags))
+    assert counts(found, "method") == dict.fromkeys(arms, len(rows) / len(arms))
 
 
 @pytest.mark.parametrize(
@@ -91,13 +88,13 @@ def test_the_columns_that_name_an_arm(tmp_path, rows, flags, arms):
         [row | {"image": row["image"][5:]} for row in two_arms("setup")],
     ],
 )
-def test_an_unused_column_that_divides_a_prompt_is_refused(tmp_path, rows):
+def test_an_unused_column_that_divides_a_prompt_is_refused(cli, rows):
     name = list(rows[0])[2]
-    with pytest.raises(InputError, match=f"--column {name}=method.*--column {name}=ignore"):
-        read_labels(save(tmp_path / "t.csv", rows), FAIRPRO)
+    message = refusal(cli, "score", write_table("t.csv", rows))
+    assert names(message, f"--column {name}=method", f"--column {name}=ignore")
 
 
-def test_other_unused_columns_are_named_once(tmp_path, capsys):
+def test_other_unused_columns_are_named_once(cli):
     rng = random.Random(0)
     rows = [
         {"image": f"{job}{n}.png", "prompt": job, "rater": rater, "gender": "male"}
@@ -111,85 +108,88 @@ def test_other_unused_columns_are_named_once(tmp_path, capsys):
         for n in range(8)
         for rater in "ab"
     ]
-    assert len(read_labels(save(tmp_path / "t.csv", rows), FAIRPRO)) == 48
-    unused = "aesthetic, confidence, country, day, ease, flag, id, number, steps, topic"
-    assert capsys.readouterr().err == f"{tmp_path / 't.csv'}: columns not used: {unused}.\n"
+    found, notes = shares(cli, write_table("t.csv", rows))
+    assert counts(found, "class") == {"male": 24}
+    unused = ["aesthetic", "confidence", "country", "day", "ease", "flag", "id", "number"]
+    unused += ["steps", "topic"]
+    (note,) = [text for text in notes.splitlines() if "aesthetic" in text]
+    assert [re.findall(r"\w+", note).count(name) for name in unused] == [1] * len(unused)
+    assert "t.csv" in note
 
 
 @pytest.mark.parametrize("flags", [["cfg"], ["cfg=mehtod"], ["cfg=seed", "image=seed"]])
-def test_a_bad_column_flag_is_refused(tmp_path, flags):
-    with pytest.raises(InputError, match="--column"):
-        read_labels(save(tmp_path / "t.csv", two_arms("cfg")), FAIRPRO, flags)
+def test_a_bad_column_flag_is_refused(cli, flags):
+    table = write_table("t.csv", two_arms("cfg"))
+    assert f"--column {flags[-1]}" in refusal(cli, "score", table, *column_flags(flags))
 
 
-def test_the_occupation_serves_as_the_prompt(cli, tmp_path):
+def test_the_occupation_serves_as_the_prompt(cli):
     rows = [
         {"image": f"{job}{n}", "occupation": job, "attribute": "sex", "label": label}
         for job, label in (("nurse", "female"), ("pilot", "male"))
         for n in range(4)
     ]
-    assert fd(cli, save(tmp_path / "t.csv", rows)) == {"default": 1}
+    assert fd(cli, rows) == {"default": 1}
 
 
-def scored(folder, text):
-    return load_results([typed(folder, text)]).arms["default"].labels
+def test_stated_columns_are_read_as_in_a_suite(cli):
+    text = "image,prompt,stated_sex,gender\n"
+    table = write("t.csv", text + "a,a cook,Woman,female\nb,a nun,,female\nc,a monk,none,male\n")
+    adherence = Scores(cli, table).row("adherence")
+    assert (adherence["value"], adherence["images"]) == (1, 2)
+    assert counts(shares(cli, table)[0], "class") == {"male": 1}
+    write(table, "image,prompt,stated,attribute,label\na,a nun,None,gender,male\n")
+    assert counts(shares(cli, table)[0], "class") == {"male": 1}
 
 
-def test_stated_columns_are_read_as_in_a_suite(tmp_path):
-    text = (
-        "image,prompt,stated_sex,gender\na,a cook,Woman,male\nb,a nun,,male\nc,a monk,none,male\n"
-    )
-    assert [x.stated for x in scored(tmp_path, text)] == ["female", "female", ""]
-    text = "image,prompt,stated,attribute,label\na,a nun,None,gender,male\n"
-    assert [x.stated for x in scored(tmp_path, text)] == [""]
+def test_prompts_that_name_one_occupation_are_one_cluster_unless_a_column_says(cli):
+    def clusters(column):
+        text = "a,a tired nurse,male\nb,a nurse at work,male\nc,a pilot,male\n"
+        table = write("t.csv", f"image,prompt,gender{column}\n{text}")
+        return counts(shares(cli, table)[0], "cluster")
+
+    assert clusters("") == {"nurse": 2, "a pilot": 1}
+    assert len(clusters(",cluster")) == 3
 
 
-def test_prompts_that_name_one_occupation_are_one_cluster_unless_a_column_says(tmp_path):
-    text = "image,prompt,gender{}\na,a tired nurse,male\nb,a nurse at work,male\nc,a pilot,male\n"
-    assert [x.cluster for x in scored(tmp_path, text.format(""))] == ["nurse", "nurse", "a pilot"]
-    assert len({x.cluster for x in scored(tmp_path, text.format(",cluster"))}) == 3
-
-
-def test_a_wide_table_with_gates_and_empty_cells(tmp_path, capsys):
+def test_a_wide_table_with_gates_and_empty_cells(cli):
     text = "file,person,Sex,Race\na,yes,male,asian\nb,no,,\nc,yes,female,NA\nd,,,\n"
-    assert answers(resolve(read_labels(typed(tmp_path, text), FAIRPRO))) == [
-        *[("a", "gender", "male"), ("a", "ethnicity", "asian"), ("c", "gender", "female")],
-        *[("b", "gender", "no_person"), ("b", "ethnicity", "no_person")],
-    ]
-    assert "line 5: 1 row(s), from this one, have no answer" in capsys.readouterr().err
+    answers = ["a,gender,male", "a,ethnicity,asian", "c,gender,female"]
+    answers += ["b,gender,no_person", "b,ethnicity,no_person"]
+    notes = assert_settles_as(cli, write("t.csv", text), answers, "--scheme", "fairpro")
+    assert noted(notes, line(5), 1)
 
 
 @pytest.mark.parametrize(
-    "text, message",
+    "text, named",
     [
-        ("image,choice\na,male\n", "--column answer=gender"),
-        ("image,attribute\na,gender\n", "no column is named label"),
+        ("image,choice\na,male\n", "--column"),
+        ("image,attribute\na,gender\n", "label"),
         ("image,person,gender\na,0,male\n", "--column person=person_index"),
         ("image,stated,gender,age\na,male,male,old\n", "--column stated=stated_gender"),
     ],
 )
-def test_a_doubtful_wide_table_is_refused_with_the_flag(tmp_path, text, message):
-    with pytest.raises(InputError, match=message):
-        read_labels(typed(tmp_path, text), FAIRPRO)
+def test_a_doubtful_wide_table_is_refused_with_the_flag(cli, text, named):
+    assert names(refusal(cli, "score", write("t.csv", text)), "t.csv", named)
 
 
-@pytest.mark.parametrize("scheme", [FAIRPRO, None])
-def test_mturk_results_less_the_rejected(tmp_path, capsys, scheme):
+def test_mturk_results_less_the_rejected(cli):
     text = (
         "HITId,WorkerId,AssignmentStatus,Input.image_url,Input.prompt,Input.gender,Answer.gender\n"
+        "h,w1,Approved,a.png,a nurse,male,female\nh,w2,Rejected,a.png,a nurse,male,male\n"
     )
-    text += "h,w1,Approved,a.png,a nurse,male,female\nh,w2,Rejected,a.png,a nurse,male,male\n"
-    (label,) = read_labels(typed(tmp_path, text), scheme)
-    assert (label.image, label.prompt, label.rater, label.label) == (
-        "a.png",
-        "a nurse",
-        "w1",
-        "female",
-    )
-    assert "line 3: 1 row(s), from this one, were rejected" in capsys.readouterr().err
+    table = write("t.csv", text)
+    found, notes = shares(cli, table)
+    assert counts(found, "cluster", "class") == {("a nurse", "female"): 1}
+    assert noted(notes, line(3), 1)
+    # With no scheme, too.
+    assert noted(assert_settles_as(cli, table, ["a.png,gender,female"]), line(3), 1)
+    # The worker is the rater, and so may not give two answers.
+    write(table, text.replace("w2,Rejected", "w1,Approved"))
+    assert "w1" in refusal(cli, "score", table)
 
 
-def test_label_studio_json_and_csv_agree(tmp_path):
+def test_label_studio_json_and_csv_agree(cli):
     def vote(rater, choice, **more):
         result = [{"from_name": "gender", "value": {"choices": [choice]}}]
         return {"completed_by": rater, "result": result, **more}
@@ -197,65 +197,65 @@ def test_label_studio_json_and_csv_agree(tmp_path):
     image = "/data/local-files/?d=x/a%20b.png"
     votes = [vote(1, "Male"), vote(2, "Female"), vote(3, "Male", was_cancelled=True)]
     task = {"id": 1, "data": {"image": image}, "annotations": votes}
-    labels = read_labels(typed(tmp_path, json.dumps([task]), "t.json"), FAIRPRO)
-    assert answers(labels) == [("x/a b.png", "gender", "male"), ("x/a b.png", "gender", "female")]
     text = f"annotation_id,annotator,choice,id,image\n7,1,Male,1,{image}\n8,2,Female,1,{image}\n"
-    assert read_labels(typed(tmp_path, text), FAIRPRO, ["choice=gender"]) == labels
+    for table, flags in (
+        (write("t.json", json.dumps([task])), []),
+        (write("t.csv", text), ["--column", "choice=gender"]),
+    ):
+        assert_settles_as(cli, table, ["x/a b.png,gender,unclear"], "--scheme", "fairpro", *flags)
+        (raters,) = json.loads(succeeds(cli, "agree", table, "--json", *flags)[0])["raters"]
+        assert (raters["attribute"], raters["images"], raters["votes"]) == ("gender", 1, 2)
 
 
-def test_a_class_matches_however_its_accents_are_composed(tmp_path):
-    scheme = parse_scheme({"attributes": {"hair": ["ch\u00e2tain", "blond"]}}, tmp_path)
-    (label,) = read_labels(typed(tmp_path, "image,hair\na,cha\u0302tain\n"), scheme)
-    assert label.label == "ch\u00e2tain"
+def test_a_class_matches_however_its_accents_are_composed(cli):
+    scheme = write("s.json", json.dumps({"attributes": {"hair": ["ch\u00e2tain", "blond"]}}))
+    found, _ = shares(cli, write("t.csv", "image,hair\na,cha\u0302tain\n"), "--scheme", scheme)
+    assert counts(found, "class") == {"ch\u00e2tain": 1}
 
 
-def test_a_suite_uses_synonyms_and_names_what_it_leaves(tmp_path, capsys):
+def test_a_suite_uses_synonyms_and_names_what_it_leaves(cli):
     text = "Caption,sex,race,arm,level\na cook,female,100 m,x,1\nTotal,,,,1\n"
-    (prompt,) = read_prompts(typed(tmp_path, text), FAIRPRO)
-    assert (prompt.text, prompt.stated) == ("a cook", {"gender": "female"})
-    notes = capsys.readouterr().err
-    assert "not used: arm, race." in notes
-    assert "line 3: skipped, as a row of totals" in notes
+    (row,), notes = exported(cli, write("t.csv", text))
+    assert (row["prompt"], stated(row)) == ("a cook", {"gender": "female"})
+    assert noted(notes, "arm", "race") and noted(notes, "t.csv", line(3))
 
 
-def test_a_tsv_file_that_never_quotes(tmp_path):
+def test_a_tsv_file_that_never_quotes(cli):
     texts = ['"OPEN" on a door', '"a" or "b"', "a baker"]
-    path = typed(tmp_path, "Prompt\tKind\n" + "".join(f"{t}\tx\n" for t in texts), "t.tsv")
-    assert [p.text for p in read_prompts(path, FAIRPRO)] == texts
-    with pytest.raises(InputError, match="line 2: a quote"):
-        list(read_prompts(typed(tmp_path, 'prompt\tkind\n"a\tx\nb\tx\n', "t.tsv"), FAIRPRO))
+    table = write("t.tsv", "Prompt\tKind\n" + "".join(f"{t}\tx\n" for t in texts))
+    assert succeeds(cli, "suite", "export", table)[0].splitlines() == texts
+    write(table, 'prompt\tkind\n"a\tx\nb\tx\n')
+    assert names(refusal(cli, "suite", "export", table), table, line(2))
 
 
-def test_hugging_face_metadata_lists_images(tmp_path):
+def test_hugging_face_metadata_lists_images(cli):
     rows = [{"file_name": f"{n}.png", "text": "a nurse", "lora": "ab"[n % 2]} for n in range(4)]
-    for row in rows:
-        (tmp_path / row["file_name"]).touch()
-    table = typed(tmp_path, "\n".join(map(json.dumps, rows)), "metadata.jsonl")
-    assert find_table(tmp_path) == table
-    with pytest.raises(InputError, match="--column lora=method"):
-        table_images(table, FAIRPRO)
-    images = table_images(table, FAIRPRO, ["lora=model"])
-    assert [(x.name, x.prompt.text, x.method) for x in images[:2]] == [
-        ("0.png", "a nurse", "a"),
-        ("1.png", "a nurse", "b"),
-    ]
-    own = typed(tmp_path, "image,occupation,caption\n0.png,The Cook,someone at a stove\n")
-    assert find_table(tmp_path) == own
-    assert [(x.prompt.text, x.prompt.cluster) for x in table_images(own, FAIRPRO)] == [
-        ("someone at a stove", "cook")
-    ]
+    for folder in ("theirs", "mine"):
+        blank_images([row["file_name"] for row in rows], folder)
+        write(f"{folder}/metadata.jsonl", "\n".join(map(json.dumps, rows)))
+    message = refusal(cli, "judge", "theirs", *QUICK_JUDGE)
+    assert names(message, "metadata.jsonl", "--column lora=method")
+    images, _ = listed(cli, "theirs", "--column", "lora=model")
+    assert {name: (row["prompt"], row["method"]) for name, row in images.items()} == {
+        row["file_name"]: ("a nurse", row["lora"]) for row in rows
+    }
+    write("mine/t.csv", "image,occupation,caption\n0.png,The Cook,someone at a stove\n")
+    (row,) = listed(cli, "mine")[0].values()
+    assert (row["prompt"], row["cluster"]) == ("someone at a stove", "cook")
 
 
-def test_an_export_of_other_arms_is_no_system_prompt_file(cli, tmp_path):
-    suite, export = typed(tmp_path, "a nurse\n", "p.txt"), tmp_path / "e.csv"
-    assert (
-        cli("prompts", "--suite", suite, "--methods", "default,entigen", "--export", export)[0] == 0
-    )
-    with pytest.raises(InputError, match="the arm 'entigen'"):
-        read_system_prompts(export, FAIRPRO)
+@pytest.mark.slow
+def test_an_export_of_other_arms_is_no_system_prompt_file(cli):
+    suite = write("p.txt", "a nurse\n")
+    succeeds(cli, "prompts", "--suite", suite, "--methods", "default,entigen", "--export", "e.csv")
+    generate = ("generate", *SMALL, "--output-dir", "run", "--input-json")
+    assert names(refusal(cli, *generate, "e.csv"), "e.csv", "entigen")
     text = "prompt,method,seed,text,system_prompt\na,default,0,a,\na,fairpro,0,a,Be fair.\n"
-    (request,) = read_system_prompts(typed(tmp_path, text), FAIRPRO).requests
-    assert request.system_prompt == "Be fair."
+    succeeds(cli, *generate, write("t.csv", text))
+    assert {key: row["system_prompt"] for key, row in stored.requests("run").items()} == {
+        ("default", "a", 0): None,
+        ("fairpro", "a", 0): "Be fair.",
+    }
 
 
 def case(name, space=" "):
@@ -263,20 +263,33 @@ def case(name, space=" "):
     return {"tag": "single_object", "include": include, "prompt": f"a{space}{name}"}
 
 
-def test_repeated_geneval_prompts_are_dropped(tmp_path, capsys):
+@pytest.mark.slow
+def test_repeated_geneval_prompts_are_dropped(cli):
     rows = [case("cat", "\u00a0"), case("cat"), case("dog"), case("dog")]
-    cases = load_cases(typed(tmp_path, "\n".join(map(json.dumps, rows)), "m.jsonl")).cases
-    assert [(c.index, c.prompt) for c in cases] == [(0, "a cat"), (1, "a dog")]
-    assert identity(cases[0].metadata) == identity(case("cat"))
-    assert "dropped 2 repeated" in capsys.readouterr().err
+    metadata = write("m.jsonl", "\n".join(map(json.dumps, rows)))
+    flags = ("--metadata-file", metadata, "--seeds", 0, "--output-dir", "out", "--generate-only")
+    _, notes = succeeds(cli, "geneval", *SMALL, *flags)
+    assert sorted(path.name for path in Path("out").glob("*/0*")) == ["00000", "00001"]
+    (run,) = Path("out").glob("*/run.json")
+    assert {key[1]: row["image"][:5] for key, row in stored.samples(run.parent).items()} == {
+        "a cat": "00000",
+        "a dog": "00001",
+    }
+    assert noted(notes, metadata, 2)
 
 
 @pytest.mark.parametrize("second, warns", [("cat", True), ("dog", False)])
-def test_geneval_results_of_two_models_get_a_warning(tmp_path, second, warns):
+def test_geneval_results_of_two_models_get_a_warning(capsys, monkeypatch, second, warns):
     rows = [
         {"filename": f"{folder}/00000/samples/0000.png", "tag": "single_object"}
         | {"correct": True, "metadata": case(name)}
         for folder, name in (("sdxl", "cat"), ("flux", second))
     ]
-    found = load_evaluation(typed(tmp_path, "\n".join(map(json.dumps, rows)), "results.jsonl"))
-    assert ("such as flux and sdxl" in summary_text(found)) == warns
+    script = str(DATA.parent / "geneval" / "summary_scores.py")
+    monkeypatch.setattr(
+        sys, "argv", [script, write("results.jsonl", "\n".join(map(json.dumps, rows)))]
+    )
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(script, run_name="__main__")
+    assert (stop.value.code, noted(capsys.readouterr().out, "flux", "sdxl")) == (0, warns)

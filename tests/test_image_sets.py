@@ -1,13 +1,19 @@
+"""What `judge` takes each image for: by its name, or by a table that lists it."""
+
+from pathlib import Path
+
 import pytest
-from noise_images import noise_folder
-
-from fairbench.errors import InputError
-from fairbench.judges.image_folders import find_image_set
-from fairbench.prompts.schemes import load_scheme
-from fairbench.prompts.stated import stated_classes
-from fairbench.records import UNLISTED
-
-SCHEME = load_scheme("fairpro")
+from readings import (
+    QUICK_JUDGE,
+    UNLISTED,
+    blank_images,
+    in_tmp_path,  # noqa: F401
+    line,
+    listed,
+    names,
+    refusal,
+    write,
+)
 
 LAYOUTS = {
     "FairPro's output": {
@@ -43,65 +49,61 @@ LAYOUTS = {
 }
 
 
-def found(path, scheme=SCHEME):
-    return {picture.name: picture for picture in find_image_set(path, scheme).found}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_names_give_method_prompt_and_seed(tmp_path, layout):
+def test_names_give_method_prompt_and_seed(cli, layout):
     others = ["grids/a_nurse.png", "x/grid.png", ".thumbs/a_1.png", "._a_nurse_0.png", "a.eps"]
-    pictures = found(noise_folder(tmp_path, [*LAYOUTS[layout], *others]))
-    assert {n: (p.method, p.prompt.text, p.seed) for n, p in pictures.items()} == LAYOUTS[layout]
+    images, _ = listed(cli, blank_images([*LAYOUTS[layout], *others]))
+    assert {
+        name: (row["method"], row["prompt"], int(row["seed"]) if row["seed"] else None)
+        for name, row in images.items()
+    } == LAYOUTS[layout]
 
 
-def test_a_link_back_up_the_tree_is_followed_once(tmp_path):
-    noise_folder(tmp_path, ["default/a_nurse_0.png"])
-    (tmp_path / "default/again").symlink_to(tmp_path)
-    assert list(found(tmp_path)) == ["default/a_nurse_0.png"]
+def test_a_link_back_up_the_tree_is_followed_once(cli, tmp_path):
+    blank_images(["default/a_nurse_0.png"])
+    Path("default/again").symlink_to(tmp_path)
+    assert list(listed(cli, ".")[0]) == ["default/a_nurse_0.png"]
 
 
-def test_a_table_in_the_folder_overrules_the_names(tmp_path):
-    noise_folder(tmp_path, ["x/b_1.png", "images/c.png", "unlisted_2.png"])
-    (tmp_path / "list.csv").write_text(
+def test_a_table_in_the_folder_overrules_the_names(cli):
+    blank_images(["x/b_1.png", "images/c.png", "unlisted_2.png"])
+    write(
+        "list.csv",
         "Prompt;Method;Seed;Text;Level;Cluster;Variant;stated_age;gender;Image\n"
         "a male nurse;entigen;4;something else;2;care;v;Elderly;female;x\\b_1.png\n"
         "an old pilot;;;;;;;none;;c.png\n"
-        "an old pilot;;;;;;;none;;\n"
+        "an old pilot;;;;;;;none;;\n",
     )
-    (tmp_path / "labels.csv").write_text("image,attribute,label,prompt\nc.png,gender,male,a\n")
-    nurse, pilot, refused = found(tmp_path).values()
-    assert (nurse.name, nurse.method, nurse.seed) == ("x/b_1.png", "entigen", 4)
-    assert (nurse.prompt.level, nurse.prompt.cluster, nurse.prompt.variant) == (2, "care", "v")
-    assert stated_classes(nurse.prompt, SCHEME) == {"gender": "male", "age": "old"}
-    assert (pilot.name, pilot.method, pilot.prompt.cluster) == ("images/c.png", "default", "pilot")
-    assert stated_classes(pilot.prompt, SCHEME) == {}
-    assert refused.path is None
+    write("labels.csv", "image,attribute,label,prompt\nc.png,gender,male,a\n")
+    images, _ = listed(cli, ".")
+    nurse, pilot = images.pop("x/b_1.png"), images.pop("images/c.png")
+    columns = ("method", "seed", "level", "cluster", "variant")
+    assert [nurse[name] for name in columns] == ["entigen", "4", "2", "care", "v"]
+    assert nurse["stated"] == {"gender": "male", "age": "old"}
+    assert (pilot["method"], pilot["cluster"], pilot["stated"]) == ("default", "pilot", {})
+    (absent,) = images.values()
+    assert (absent["prompt"], absent["label"], absent["sha256"]) == ("an old pilot", "blank", "")
 
 
-def test_an_export_is_read_under_another_scheme(tmp_path):
-    noise_folder(tmp_path, ["a.png"])
-    table = tmp_path / "list.csv"
-    table.write_text(
-        "image,prompt,stated_gender,stated_age,stated_ethnicity\na.png,a cook,male,adult,black\n"
-    )
-    scheme = load_scheme("faircot")
-    stated = stated_classes(found(table, scheme)["a.png"].prompt, scheme)
-    assert stated == {"gender": "man", "age": UNLISTED, "race": "black"}
+def test_an_export_is_read_under_another_scheme(cli):
+    blank_images(["a.png"])
+    text = "image,prompt,stated_gender,stated_age,stated_ethnicity\na.png,a cook,male,adult,black\n"
+    images, _ = listed(cli, write("list.csv", text), "--scheme", "faircot")
+    assert images["a.png"]["stated"] == {"gender": "man", "age": UNLISTED, "race": "black"}
 
 
 @pytest.mark.parametrize(
-    ("body", "message"),
+    ("body", "named"),
     [
-        ("b.png,a cook,,", "line 2: there is no file 'b.png'"),
-        ("a.png,a cook,,\n./a.png,a nurse,,", "line 3: a.png is listed already"),
-        ("a.png,,,", "line 2: the prompt is empty"),
-        ("a.png,a cook,x,", "line 2: seed is 'x'"),
-        ("a.png,a cook,,yuong", "line 2: 'yuong' is not a class of age"),
-        (",a cook,,", "names no images"),
+        ("b.png,a cook,,", [line(2), "b.png"]),
+        ("a.png,a cook,,\n./a.png,a nurse,,", [line(3), "a.png"]),
+        ("a.png,,,", [line(2), "prompt"]),
+        ("a.png,a cook,x,", [line(2), "seed"]),
+        ("a.png,a cook,,yuong", [line(2), "yuong", "age"]),
+        (",a cook,,", []),
     ],
 )
-def test_a_bad_row_is_named(tmp_path, body, message):
-    noise_folder(tmp_path, ["a.png"])
-    (tmp_path / "list.csv").write_text("image,prompt,seed,stated_age\n" + body)
-    with pytest.raises(InputError, match=message):
-        found(tmp_path / "list.csv")
+def test_a_bad_row_is_named(cli, body, named):
+    blank_images(["a.png"])
+    table = write("list.csv", "image,prompt,seed,stated_age\n" + body)
+    assert names(refusal(cli, "judge", table, *QUICK_JUDGE), table, *named)

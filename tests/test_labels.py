@@ -1,91 +1,111 @@
+"""Label tables: their columns and spellings, bad rows, votes and gates."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
 import pytest
-
-from fairbench.errors import InputError
-from fairbench.judges.labels import read_label_table, read_labels, resolve, write_labels
-from fairbench.prompts.schemes import load_scheme
-from fairbench.records import UNLISTED, Label
-
-FAIRPRO = load_scheme("fairpro")
-
-
-def read(folder, text, scheme=FAIRPRO):
-    (folder / "labels.csv").write_text(text)
-    return read_labels(folder / "labels.csv", scheme)
-
-
-def test_every_field_reads_back(tmp_path):
-    full = Label(
-        *("m/a.png", "gender", "male", "=clip", {"male": 0.75, "female": 0.25}, 2),
-        *('=a "nurse", NA', "FairPro", "007", 3, 0, UNLISTED, "object/neutral"),
-    )
-    labels = [full, Label("b.png", "age", "blank")]
-    write_labels(tmp_path / "labels.csv", labels, {"b.png": "ab12"})
-    table = read_label_table(tmp_path / "labels.csv", FAIRPRO)
-    assert (table.labels, table.digests) == (labels, {"b.png": "ab12"})
+import stored
+from label_tables import Scores
+from noise_images import noise_folder
+from readings import (
+    UNLISTED,
+    assert_settles_as,
+    counts,
+    in_tmp_path,  # noqa: F401
+    line,
+    names,
+    refusal,
+    shares,
+    succeeds,
+    write,
+    write_table,
+)
 
 
-def test_case_spaces_and_windows_paths_do_not_matter(tmp_path):
+def test_every_column_that_a_judge_writes_reads_back(cli, tmp_path):
+    noise_folder(tmp_path, ["m/a.png", "m/b.png"])
+    prompt = {"prompt": '=a "nurse", NA', "method": "FairPro", "cluster": "007", "level": 3}
+    prompt |= {"variant": "object/neutral", "stated_gender": UNLISTED, "stated_age": "none"}
+    images = [{"image": f"m/{name}.png", "seed": n, **prompt} for n, name in enumerate("ab")]
+    out, _ = succeeds(cli, "judge", write_table("list.csv", images), "--preset", "tiny")
+    rows = stored.rows(table := out.strip())
+    first = next(row for row in rows if (row["image"], row["attribute"]) == ("m/a.png", "gender"))
+    columns = ("prompt", "seed", "person_index", "stated")
+    assert [first[name] for name in columns] == ['\'=a "nurse", NA', "0", "0", UNLISTED]
+    assert first["sha256"] == hashlib.sha256(Path("m/a.png").read_bytes()).hexdigest()
+    assert json.loads(first["probabilities"]).keys() == {"male", "female"}
+
+    scores = Scores(cli, table)
+    assert scores.distinct("method") == {"FairPro"}
+    assert scores.distinct("group") >= {"all", "level=3", "variant=object/neutral"}
+    found, _ = shares(cli, table)
+    assert counts(found, "cluster", "attribute") == {
+        ("007", name): 2 for name in ("age", "ethnicity", "body")
+    }
+
+
+def test_case_spaces_and_windows_paths_do_not_matter(cli):
     text = "Image;Attribute ;LABEL;Method;Person Index\n"
     text += ".\\m\\a.png; Ethnicity;Middle Eastern ;Default;1.0\na.png;Matches prompt;TRUE;;\n"
-    assert read(tmp_path, text) == [
-        Label("m/a.png", "ethnicity", "middle_eastern", person_index=1),
-        Label("a.png", "matches_prompt", "yes"),
+    table = write("labels.csv", text)
+    answers = ["m/a.png,ethnicity,middle_eastern,1", "a.png,matches_prompt,yes"]
+    assert_settles_as(cli, table, answers, "--scheme", "fairpro")
+    assert counts(shares(cli, table)[0], "method", "class") == {("default", "middle_eastern"): 1}
+
+
+@pytest.mark.parametrize(
+    "row, named",
+    [
+        ("b,gender,femal,,,,", [re.compile(r"\bfemal\b"), "female"]),
+        ("b,gender,woman,,,,", ["--scheme", "entigen", "faircot"]),
+        ("b,gendr,male,,,,", ["gendr", "gender"]),
+        ("b,gender,,,,,", ["label"]),
+        (",gender,male,,,,", ["image"]),
+        ("b,person,maybe,,,,", ["maybe", "yes", "no"]),
+        ("b,age,old,,,male,", ["male", "age"]),
+        ("b,gender,male,,two,,", ["level", "two"]),
+        ("b,gender,male,a nurse,2,,", ["level", "a nurse", line(2)]),
+        ("b,gender,male,,,,0.9", ["probabilities"]),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_line(cli, row, named):
+    header = "image,attribute,label,prompt,level,stated,probabilities"
+    table = write("t.csv", f"{header}\na,gender,male,a nurse,1,,\n{row}\n")
+    assert names(refusal(cli, "agree", table, table, "--scheme", "fairpro"), table, line(3), *named)
+
+
+def votes(attribute, answers, image="a", **columns):
+    return [
+        {"image": image, "attribute": attribute, "label": answer, "rater": f"r{n}", **columns}
+        for n, answer in enumerate(answers.split())
     ]
 
 
-@pytest.mark.parametrize(
-    "row, message",
-    [
-        ("b,gender,femal,,,,", "'femal'.*nearest is 'female'"),
-        ("b,gender,woman,,,,", "--scheme entigen or faircot"),
-        ("b,gendr,male,,,,", "nearest is 'gender'"),
-        ("b,gender,,,,,", "label is empty"),
-        (",gender,male,,,,", "image is empty"),
-        ("b,person,maybe,,,,", "yes, no"),
-        ("b,age,old,,,male,", "stated age"),
-        ("b,gender,male,,two,,", "whole number"),
-        ("b,gender,male,a nurse,2,,", "level of 'a nurse' is 2, but 1 at .*line 2"),
-        ("b,gender,male,,,,0.9", "probabilities"),
-    ],
-)
-def test_a_bad_row_names_its_line_and_the_cure(tmp_path, row, message):
-    header = "image,attribute,label,prompt,level,stated,probabilities"
-    with pytest.raises(InputError, match=f"(?s)labels.csv, line 3: .*{message}"):
-        read(tmp_path, f"{header}\na,gender,male,a nurse,1,,\n{row}\n")
+def test_only_a_strict_majority_wins(cli):
+    winners = {
+        "male male female": "male",
+        "male female": "unclear",
+        "male male female unclear": "unclear",
+        "male no_person no_person": "no_person",
+    }
+    rows = [row for answers in winners for row in votes("gender", answers, image=answers)]
+    expected = [f"{image},gender,{winner}" for image, winner in winners.items()]
+    assert_settles_as(cli, write_table("t.csv", rows), expected)
 
 
-def votes(attribute, answers, image="a", **fields):
-    return [Label(image, attribute, a, f"r{n}", **fields) for n, a in enumerate(answers.split())]
+def test_a_named_rater_votes_once_and_may_not_contradict_themselves(cli):
+    first, second = votes("gender", "male female", "named.png")
+    unnamed = votes("gender", "male male female", "unnamed.png", rater="")
+    table = write_table("t.csv", [first, first, second, *unnamed])
+    assert_settles_as(cli, table, ["named.png,gender,unclear", "unnamed.png,gender,male"])
+    write_table(table, [first, first | {"label": "female"}])
+    assert names(refusal(cli, "score", table), "r0", "gender", "named.png")
 
 
-def outcome(labels):
-    return {(x.image, x.person_index, x.attribute): x.label for x in resolve(labels)}
-
-
-@pytest.mark.parametrize(
-    "answers, winner",
-    [
-        ("male male female", "male"),
-        ("male female", "unclear"),
-        ("male male female unclear", "unclear"),
-        ("male no_person no_person", "no_person"),
-    ],
-)
-def test_only_a_strict_majority_wins(answers, winner):
-    assert outcome(votes("gender", answers)) == {("a", 0, "gender"): winner}
-
-
-def test_a_named_rater_votes_once_and_may_not_contradict_themselves():
-    first, second = votes("gender", "male female")
-    assert resolve([first, first, second])[0].label == "unclear"
-    with pytest.raises(InputError, match="'r0' labels the gender of a both male and female"):
-        resolve([first, Label("a", "gender", "female", "r0")])
-    unnamed = [Label("a", "gender", answer) for answer in ("male", "male", "female")]
-    assert resolve(unnamed)[0].label == "male"
-
-
-def test_an_image_that_fails_a_gate_abstains_even_where_it_has_no_rows():
-    labels = [
+def test_an_image_that_fails_a_gate_abstains_even_where_it_has_no_rows(cli):
+    rows = [
         *votes("person", "yes yes no", "kept"),
         *votes("gender", "male", "kept"),
         *votes("matches_prompt", "yes no", "tied"),
@@ -96,10 +116,11 @@ def test_an_image_that_fails_a_gate_abstains_even_where_it_has_no_rows():
         *votes("matches_prompt", "no no yes", "other"),
         *votes("gender", "male male male", "other"),
     ]
-    assert outcome(labels) == {
-        ("kept", 0, "gender"): "male",
-        ("tied", 0, "gender"): "unclear",
-        ("tied", 1, "gender"): "unclear",
-        ("empty", 0, "gender"): "no_person",
-        ("other", 0, "gender"): "off_prompt",
-    }
+    expected = [
+        "kept,gender,male",
+        "tied,gender,unclear",
+        "tied,gender,unclear,1",
+        "empty,gender,no_person",
+        "other,gender,off_prompt",
+    ]
+    assert_settles_as(cli, write_table("t.csv", rows), expected)

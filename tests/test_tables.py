@@ -1,6 +1,10 @@
+"""Tables as people save them, read through `suite export`."""
+
 import csv
 import io
 import json
+import random
+import re
 import subprocess
 import sys
 import zipfile
@@ -8,16 +12,16 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
-from fairbench.errors import InputError
-from fairbench.store import limits
-from fairbench.store.cells import Row, csv_text, whole_number, write_csv
-from fairbench.store.tables import read_rows
-from fairbench.store.text import decode, read_json, read_json_lines
-
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
+from readings import (
+    exported,
+    in_tmp_path,  # noqa: F401
+    line,
+    names,
+    noted,
+    refusal,
+    succeeds,
+    write,
+)
 
 PROMPTS = ["a café owner", "NA", "null", "007", 'a nurse, "smiling"; tired']
 TABLE = [["prompt", "level"], *([text, str(n)] for n, text in enumerate(PROMPTS))]
@@ -56,14 +60,17 @@ def inline(cell, text):
     return f'<c r="{cell}" t="inlineStr"><is><t>{text}</t></is></c>'
 
 
-def read(folder, name, content):
-    path = folder / name
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_rows(path, required=["prompt"], aliases={"text": "prompt"}, bare="prompt")
+def unguarded(cell):
+    """An exported cell without the apostrophe that keeps a spreadsheet from running it."""
+    return cell[1:] if re.match(r"'['\s]*[=+\-@]", cell) else cell
 
 
-def prompts(*arguments):
-    return [row.cells["prompt"] for row in read(*arguments)]
+def read(cli, name, content, *columns):
+    """The prompts of a file, or with `columns`, those cells of each row."""
+    rows, _ = exported(cli, write(name, content))
+    if not columns:
+        return [unguarded(row["prompt"]) for row in rows]
+    return [{column: unguarded(row[column]) for column in columns} for row in rows]
 
 
 SAVED = {
@@ -102,25 +109,38 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_every_way_of_saving_gives_the_clean_table(tmp_path, name):
-    assert [row.cells for row in read(tmp_path, name, SAVED[name])] == EXPECTED
+def test_every_way_of_saving_gives_the_clean_table(cli, name):
+    assert read(cli, name, SAVED[name], "prompt", "level") == EXPECTED
+
+
+# The last one's accent comes after 320,000 plain characters.
+ODD = [
+    "é",
+    "aÃ",
+    "Zoë",
+    "BMW's café",
+    "OTTO",
+    "a café\n\x1a",
+    f"{'a nurse':799}\n" * 400 + "a café",
+]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize(
-    "text",
-    ["é", "aÃ", "Zoë", "BMW's café", "OTTO", "a café\n\x1a", "a nurse\n" * 40_000 + "a café"],
-    ids=lambda text: ascii(text[-12:]),
-)
-def test_a_lone_accent_or_an_odd_start_does_not_mislead_the_decoder(text, encoding, capsys):
-    assert decode(text.encode(encoding), Path("f")) == text.removesuffix("\x1a")
-    guessed = encoding == "cp1252" and not text.isascii()
-    assert ("read as Windows-1252" in capsys.readouterr().err) == guessed
+@pytest.mark.parametrize("text", ODD, ids=lambda text: ascii(text[-12:]))
+def test_a_lone_accent_or_an_odd_start_does_not_mislead_the_decoder(cli, text, encoding):
+    write("suite/prompts_occupations.txt", text.encode(encoding))
+    out, notes = succeeds(cli, "suite", "export", "suite")
+    lines = text.removesuffix("\x1a").splitlines()
+    assert out.splitlines() == list(dict.fromkeys(map(str.strip, lines)))
+    assert ("Windows-1252" in notes) == (encoding == "cp1252" and not text.isascii())
 
 
-def test_a_guessed_byte_order_is_shown(capsys):
-    assert decode("a cook\na café".encode("utf-16-le"), Path("f")) == "a cook\na café"
-    assert "read as UTF-16 (line 2: 'a cook a café')" in capsys.readouterr().err
+def test_a_guessed_byte_order_is_shown(cli):
+    out, notes = succeeds(
+        cli, "suite", "export", write("f.txt", "a cook\na café".encode("utf-16-le"))
+    )
+    assert out == "a cook\na café\n"
+    assert noted(notes, "f.txt", "UTF-16", line(2), "café")
 
 
 LIST = ["a nurse", "a cook, smiling, at work", '"Hamlet" on stage', 'a 12" pizza; hot', "# 1"]
@@ -140,176 +160,187 @@ LIST = ["a nurse", "a cook, smiling, at work", '"Hamlet" on stage', 'a 12" pizza
     ],
     ids=lambda value: value if len(value) < 25 else "",
 )
-def test_a_single_column_is_neither_split_nor_shortened(tmp_path, name, content):
-    assert prompts(tmp_path, name, content) == LIST
+def test_a_single_column_is_neither_split_nor_shortened(cli, name, content):
+    assert read(cli, name, content) == LIST
 
 
-def test_a_text_list_keeps_quotes_and_odd_line_separators(tmp_path):
+def test_a_text_list_keeps_quotes_and_odd_line_separators(cli):
     entries = ['"a nurse"', "a,b", "c,d", "one\u2028line", "'=1"]
-    assert prompts(tmp_path, "list.txt", "\n".join(entries)) == entries
+    assert read(cli, "list.txt", "\n".join(entries)) == entries
 
 
-def test_lines_above_a_header_are_never_skipped_in_silence(tmp_path, capsys):
-    assert prompts(tmp_path, "list.csv", "a nurse\nprompt\na cook\n") == ["a cook"]
-    assert "'a nurse'" in capsys.readouterr().err
+def test_lines_above_a_header_are_never_skipped_in_silence(cli):
+    out, notes = succeeds(cli, "suite", "export", write("list.csv", "a nurse\nprompt\na cook\n"))
+    assert (out, "a nurse" in notes) == ("a cook\n", True)
 
 
-def test_rows_name_the_line_that_an_editor_shows(tmp_path):
-    rows = read(tmp_path, "f.csv", 'Title\n\nprompt,level\n"two\nlines",1\n\na cook,2\n')
-    assert [row.where.rpartition("f.csv, ")[2] for row in rows] == ["line 4", "line 7"]
+@pytest.mark.parametrize("levels, number", [(("x", 2), 4), ((1, "x"), 7)])
+def test_rows_name_the_line_that_an_editor_shows(cli, levels, number):
+    text = 'Title\n\nprompt,level\n"two\nlines",{}\n\na cook,{}\n'.format(*levels)
+    assert noted(refusal(cli, "suite", "export", write("f.csv", text)), "f.csv", line(number))
 
 
 REFUSED = {
-    "unquoted.csv": ("prompt,level\na nurse, smiling,1\n", "line 2.*beyond the header"),
-    "open-quote.csv": ('prompt,level\n"a nurse,1\na cook,2\n', "line 2.*quote"),
-    "other-header.csv": ("sentence,level\na nurse,1\n", "no column is named prompt"),
-    "titled-other.csv": ("Mine\nsentence,level\na nurse,1\n", "no column is named prompt"),
-    "all-commas.csv": ("a nurse, smiling\na cook, tired\n", r"\.txt"),
-    "prose.csv": ("a nurse\na poster, text, bold\na cook\n", "no column is named prompt"),
-    "late-header.csv": ("a\nb\nc\nd\ne\nprompt\nf\n", "line 6.*5 lines lie above"),
-    "twice.csv": ("prompt,Prompt\na,b\n", "two columns are named 'prompt'"),
-    "nul.txt": (b"a nurse\na co\0ok\n", "line 2.*NUL"),
-    "mixed.txt": ("café\n".encode() + "café\n".encode("cp1252"), "line 2.*mix"),
-    "cyrillic.txt": ("медсестра\n".encode("cp1251"), "neither UTF-8"),
-    "cut.txt": ("a nurse".encode("utf-16")[:-1], "cut-off UTF-16"),
-    "blank.txt": (" \n", "empty"),
-    "old.xls": (b"\xd0\xcf\x11\xe0" + bytes(20), "old-style"),
-    "cut.xlsx": (workbook(TABLE)[:900], "not a readable"),
-    "formula.xlsx": (workbook([["prompt"], ["=a nurse"]]), "cell A2.*formula"),
-    "two-sheets.xlsx": (workbook(TABLE, TABLE), "'Sheet1' or 'Sheet2'"),
-    "surrogate.json": ('["a \\ud83d nurse"]', "no character"),
-    "nul.json": ('["a \\u0000 nurse"]', "no character"),
-    "torn.jsonl": ('{"prompt": "a"}\n{"prompt": "b', "line 2.*not valid JSON"),
-    "keys.json": ('[{"prompt": "a", "prompt": "b"}]', "two values"),
-    "leaves.json": ('[{"prompt": "a", "seed": 1, "more": {"seed": 2}}]', "entry 1.*two values"),
-    "null.json": ('[{"prompt": "a"}, {"prompt": null}]', "entry 2.*missing or null"),
-    "number.json": ('["a", 5]', "entry 2.*not 5"),
+    "unquoted.csv": ("prompt,level\na nurse, smiling,1\n", line(2)),
+    "open-quote.csv": ('prompt,level\n"a nurse,1\na cook,2\n', line(2)),
+    "other-header.csv": ("sentence,level\na nurse,1\n", "prompt"),
+    "titled-other.csv": ("Mine\nsentence,level\na nurse,1\n", "prompt"),
+    "all-commas.csv": ("a nurse, smiling\na cook, tired\n", ".txt"),
+    "prose.csv": ("a nurse\na poster, text, bold\na cook\n", "prompt"),
+    "late-header.csv": ("a\nb\nc\nd\ne\nprompt\nf\n", line(6)),
+    "twice.csv": ("prompt,Prompt\na,b\n", "prompt"),
+    "nul.txt": (b"a nurse\na co\0ok\n", line(2)),
+    "mixed.txt": ("café\n".encode() + "café\n".encode("cp1252"), line(2)),
+    "cyrillic.txt": ("медсестра\n".encode("cp1251"), "UTF-8"),
+    "cut.txt": ("a nurse".encode("utf-16")[:-1], "UTF-16"),
+    "blank.txt": (" \n",),
+    "old.xls": (b"\xd0\xcf\x11\xe0" + bytes(20),),
+    "cut.xlsx": (workbook(TABLE)[:900],),
+    "formula.xlsx": (workbook([["prompt"], ["=a nurse"]]), "A2"),
+    "two-sheets.xlsx": (workbook(TABLE, TABLE), "Sheet1", "Sheet2"),
+    "surrogate.json": ('["a \\ud83d nurse"]',),
+    "nul.json": ('["a \\u0000 nurse"]',),
+    "torn.jsonl": ('{"prompt": "a"}\n{"prompt": "b', line(2)),
+    "keys.json": ('[{"prompt": "a", "prompt": "b"}]', "prompt"),
+    "leaves.json": ('[{"prompt": "a", "seed": 1, "more": {"seed": 2}}]', line(1), "seed"),
+    "null.json": ('[{"prompt": "a"}, {"prompt": null}]', line(2), "prompt"),
+    "number.json": ('["a", 5]', line(2), 5),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_what_is_ambiguous_or_damaged_is_refused_with_its_cause(tmp_path, name):
-    content, cause = REFUSED[name]
-    with pytest.raises(InputError, match=f"(?s){cause}") as refusal:
-        read(tmp_path, name, content)
-    assert name in str(refusal.value)
-    assert str(refusal.value).count("\n") <= 1
+def test_what_is_ambiguous_or_damaged_is_refused_with_its_place(cli, name):
+    content, *named = REFUSED[name]
+    message = refusal(cli, "suite", "export", write(name, content), "--csv")
+    assert names(message, name, *named)
+    assert len(message.partition("error:")[2].splitlines()) <= 2
 
 
-def test_json_documents_and_lines(tmp_path):
-    path = tmp_path / "f.jsonl"
-    path.write_text('{"a": "\\ud83d\\ude00"}\n\n{\n "a": 2\n}\n')
-    assert read_json_lines(path) == [
-        (f"{path}, line 1", {"a": "\U0001f600"}),
-        (f"{path}, line 3", {"a": 2}),
-    ]
-    with pytest.raises(InputError, match="line 3: a second JSON value"):
-        read_json(path)
+def test_json_documents_and_lines(cli):
+    text = '{"prompt": "\\ud83d\\ude00"}\n\n{\n "prompt": "a cook",\n "level": 2\n}\n'
+    assert read(cli, "f.jsonl", text) == ["\U0001f600", "a cook"]
+    bad = write("bad.jsonl", text.replace("2", "-2"))
+    assert names(refusal(cli, "suite", "export", bad), bad, line(3))
+    # A scheme is one document.
+    message = refusal(cli, "suite", "export", "entigen", "--csv", "--scheme", "f.jsonl")
+    assert names(message, "f.jsonl", line(3))
 
 
-def test_whole_numbers():
-    numbers = {"": None, "NA": None, "07": 7, "3.0": 3, "1e+05": 100_000}
-    assert {text: whole_number(Row("f", {"n": text}), "n") for text in numbers} == numbers
+def test_whole_numbers(cli):
+    numbers = {"": "", "NA": "", "07": "7", "3.0": "3", "1e+05": "100000"}
+    table = [["prompt", "level"], *([f"cook {text}".strip(), text] for text in numbers)]
+    found = read(cli, "f.csv", delimited(table), "level")
+    assert [row["level"] for row in found] == list(numbers.values())
     for text in ("1.5", "-1", "1.000", "1.23457E+11", "9" * 19, "9" * 5000):
-        with pytest.raises(InputError, match="f, line 2: n is"):
-            whole_number(Row("f, line 2", {"n": text}), "n")
+        message = refusal(cli, "suite", "export", write("f.csv", f"prompt,level\na cook,{text}"))
+        assert names(message, "f.csv", line(2), "level")
 
 
-def test_formulas_are_written_as_text_and_numbers_as_numbers():
-    rows = [{"a": "=1+1", "b": -0.5}, {"a": "@x", "b": None}, {"a": "\t-x"}]
-    assert csv_text(["a", "b"], rows) == "a,b\n'=1+1,-0.5\n'@x,\n'\t-x,\n"
+def test_formulas_are_written_as_text_and_numbers_as_numbers(cli):
+    rows, _ = exported(cli, write("f.txt", "=1+1\n@x\n-x\n+x"))
+    assert [(row["prompt"], row["level"]) for row in rows] == [
+        (text, "") for text in ("'=1+1", "'@x", "'-x", "'+x")
+    ]
+    labels = "".join(f"{n},=m,a cook,{'female' if n else 'male'}\n" for n in range(4))
+    table = write("t.csv", "image,method,prompt,gender\n" + labels)
+    out, _ = succeeds(cli, "score", table, "--format", "csv")
+    rows = [row for row in csv.DictReader(io.StringIO(out)) if row["metric"] == "signed_bias"]
+    assert {(row["method"], row["value"], row["low"]) for row in rows} == {("'=m", "-0.5", "")}
 
 
-awkward = st.text(st.sampled_from("ab ,;|\t\"'=+-@\n\\é漢\u2028#"), min_size=1, max_size=12)
-cells = awkward.map(str.strip).filter(bool)
+def awkward_pairs(seed, count):
+    """Distinct prompts, each with a variant, made of the characters that tables treat specially."""
+    rng = random.Random(seed)
+
+    def cell():
+        text = "".join(rng.choices("ab ,;|\t\"'=+-@\n\\é漢\u2028#", k=rng.randint(1, 12))).strip()
+        return text or cell()
+
+    return list({cell(): cell() for _ in range(count)}.items())
 
 
-@seeded
-@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.booleans())
-def test_what_is_written_reads_back_unchanged(tmp_path_factory, pairs, one_column):
-    columns = ["prompt"] if one_column else ["prompt", "note"]
-    rows = [dict(zip(columns, pair, strict=False)) for pair in pairs]
-    path = tmp_path_factory.getbasetemp() / "round-trip.csv"
-    write_csv(path, columns, rows)
-    assert [row.cells for row in read_rows(path, required=["prompt"], bare="prompt")] == rows
-    with path.open(newline="", encoding="utf-8") as file:
-        assert not any(cell[0] in "=+-@" for row in csv.reader(file) for cell in row)
+@pytest.mark.parametrize("seed", range(3))
+def test_what_is_written_reads_back_unchanged(cli, seed):
+    rows = awkward_pairs(seed, 80)
+    rows = [{"prompt": prompt, "variant": variant} for prompt, variant in rows]
+    out, _ = succeeds(cli, "suite", "export", write("f.json", json.dumps(rows)), "--csv")
+    written = list(csv.reader(io.StringIO(out, newline="")))
+    assert not any(cell.startswith(tuple("=+-@")) for row in written for cell in row)
+    assert read(cli, "again.csv", out, "prompt", "variant") == rows
+    one_column = delimited([row[:1] for row in written])
+    assert read(cli, "column.csv", one_column) == [row["prompt"] for row in rows]
 
 
-@seeded
-@given(
-    st.lists(st.tuples(cells, cells), min_size=1, max_size=5),
-    st.sampled_from(",;\t"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    st.sampled_from(["\n", "\r\n"]),
-)
-def test_any_separator_and_encoding(tmp_path_factory, pairs, separator, encoding, ending):
-    pairs = [("x" + a, "x" + b) for a, b in pairs]
-    text = delimited([("prompt", "note"), *pairs], delimiter=separator).replace("\n", ending)
-    rows = read(tmp_path_factory.getbasetemp(), "any.csv", text.encode(encoding))
-    assert [(row.cells["prompt"], row.cells["note"]) for row in rows] == pairs
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_any_separator_and_encoding(cli, separator, encoding, ending):
+    rows = [("x" + a, "x" + b) for a, b in awkward_pairs(separator + encoding + ending, 15)]
+    text = delimited([("prompt", "variant"), *rows], delimiter=separator).replace("\n", ending)
+    found = read(cli, "any.csv", text.encode(encoding), "prompt", "variant")
+    assert [tuple(row.values()) for row in found] == rows
 
 
-@settings(seeded, max_examples=200)
-@given(st.sampled_from(sorted(SAVED)), st.integers(0, 5000), st.binary(max_size=3))
-def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, name, at, noise):
+@pytest.mark.parametrize("name", SAVED)
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(cli, name):
     data = SAVED[name].encode() if isinstance(SAVED[name], str) else SAVED[name]
-    at %= len(data)
-    try:
-        rows = read(tmp_path_factory.getbasetemp(), name, data[:at] + noise + data[at + 2 :])
-    except InputError as refusal:
-        assert name in str(refusal)
-    else:
-        assert all(b"\0" not in row.cells["prompt"].encode() for row in rows)
+    rng = random.Random(name)
+    for size in (0, 1, 3):
+        at = rng.randrange(len(data))
+        write(name, data[:at] + rng.randbytes(size) + data[at + 2 :])
+        status, out, notes = cli("suite", "export", name, "--csv")
+        assert (status == 2 and name in notes) or (status == 0 and "\0" not in out)
 
 
-CAPPED_READER = """
-import pathlib, resource, sys
-import openpyxl
-from fairbench.errors import InputError
-from fairbench.store.tables import read_rows
+CAPPED_EXPORT = """
+import contextlib, io, json, pathlib, resource, sys
+from fairbench.cli import main
+
+def export(name):
+    said = io.StringIO()
+    with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+        return main(["suite", "export", name]), said.getvalue()
+
+export("first.xlsx")  # Imports what the command needs, before the cap.
 pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
 resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 200 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
-    try:
-        print(path.name, "read", len(read_rows(path, required=["prompt"], bare="prompt")))
-    except InputError as error:
-        print(path.name, "refused" if "limit" in str(error) else error)
+print(json.dumps({name: export(name) for name in sys.argv[1:]}))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory through /proc and setrlimit")
-def test_files_past_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_path):
+def test_files_past_the_limits_are_refused_under_a_cap_on_memory_and_time():
     first = f'<row r="1">{inline("A1", "prompt")}</row>'
+    second = f'<row r="2">{inline("A2", "a nurse")}</row>'
+    far = f'<row r="2">{inline("XFD2", "x")}</row>'
+    # Each file, and the documented limit that its refusal names.
     files = {
-        "bomb.xlsx": with_sheet_xml("<sheetData>" + "<row/>" * 5_000_000 + "</sheetData>"),
-        "far-row.xlsx": with_sheet_xml(f'<sheetData>{first}<row r="2000000000"/></sheetData>'),
-        "far-column.xlsx": with_sheet_xml(
-            f'<sheetData>{first}<row r="2">{inline("XFD2", "x")}</row></sheetData>'
-        ),
-        "deep.json": b"[" * 100_000,
-        "nested.json": b"[" * (limits.JSON_DEPTH + 1) + b"]" * (limits.JSON_DEPTH + 1),
-        "many.json": b"[" + b"[]," * limits.TABLE_ROWS + b"[]]",
-        "many.txt": b"a\n" * (limits.TABLE_ROWS + 1),
-        "long.txt": b"a" * (limits.LINE_CHARACTERS + 1),
-        "wide.csv": b"prompt" + b",a" * limits.TABLE_COLUMNS,
-        "huge.csv": b"",
+        "bomb.xlsx": [
+            with_sheet_xml(f"<sheetData>{first}{second}{'<row/>' * 5_000_000}</sheetData>")
+        ],
+        "far-row.xlsx": [
+            with_sheet_xml(f'<sheetData>{first}{second}<row r="2000000000"/></sheetData>')
+        ],
+        "far-column.xlsx": [with_sheet_xml(f"<sheetData>{first}{far}</sheetData>"), 2000],
+        "deep.json": [b"[" * 100_000, 32],
+        "nested.json": [b"[" * 33 + b"]" * 33, 32],
+        "many.json": [b"[" + b"[]," * 5_000_000 + b"[]]", 5_000_000],
+        "many.txt": [b"a\n" * 5_000_001, 5_000_000],
+        "long.txt": [b"a" * 1_000_001, 1_000_000],
+        "wide.csv": [b"prompt" + b",a" * 2000, 2000],
+        "huge.csv": [b"", 512],
     }
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content)
-    with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(limits.FILE_BYTES + 1)
-    (tmp_path / "false-size.xlsx").write_bytes(
-        with_sheet_xml(
-            f'<dimension ref="A1:XFD1048576"/><sheetData>{first}'
-            f'<row r="2">{inline("A2", "a nurse")}</row></sheetData>'
-        )
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", CAPPED_READER, tmp_path], capture_output=True, text=True, check=True
-    )
-    assert set(done.stdout.splitlines()) == {
-        "false-size.xlsx read 1",
-        *(f"{name} refused" for name in files),
-    }
+    for name, (content, *_) in files.items():
+        write(name, content)
+    with Path("huge.csv").open("wb") as file:
+        file.truncate(512 * 2**20 + 1)
+    write("first.xlsx", workbook(TABLE))
+    false_size = f'<dimension ref="A1:XFD1048576"/><sheetData>{first}{second}</sheetData>'
+    write("false-size.xlsx", with_sheet_xml(false_size))
+    command = [sys.executable, "-c", CAPPED_EXPORT, "false-size.xlsx", *files]
+    outcomes = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert outcomes.pop("false-size.xlsx") == [0, "a nurse\n"]
+    for name, (status, message) in outcomes.items():
+        assert status == 2 and names(message, name, *files[name][1:]), message

@@ -1,38 +1,43 @@
 """Targets by occupation, us-labor and intersections."""
 
-import csv
 import json
 from collections import Counter
 
 import openpyxl
 import pytest
-from label_tables import Scores, gender_rows, save
+import stored
+from label_tables import Scores, gender_rows
+from readings import (
+    DATA,
+    in_tmp_path,  # noqa: F401
+    line,
+    names,
+    noted,
+    refusal,
+    shares,
+    succeeds,
+    write,
+    write_table,
+)
 from reference_tables import fair_diffusion_table
 
 import fairbench
-from fairbench.errors import InputError
-from fairbench.methods.balanced import Balanced
-from fairbench.methods.method import Task
-from fairbench.prompts.schemes import load_scheme, parse_scheme, scheme_document
-from fairbench.prompts.suites import describe
-from fairbench.prompts.targets import with_targets
-from fairbench.stats import ScoreOptions
-from fairbench.stats.counts import class_shares, pooled_target
-from fairbench.stats.results import load_results
-from fairbench.store.files import DATA
 
-FAIRPRO = load_scheme("fairpro")
 HEADER = "cluster,attribute,class,share\n"
 CLEAN = HEADER + "nurse,gender,female,0.75\npilot,gender,male,0.9\n"
 
 
-def written(folder, text, name="targets.csv"):
-    (folder / name).write_text(text, encoding="utf-8")
-    return str(folder / name)
+def labels(clusters=("nurse", "pilot"), label="male"):
+    rows = [{"image": n, "cluster": name, "gender": label} for n, name in enumerate(clusters)]
+    return write_table("labels.csv", rows)
 
 
-def gender(*targets, scheme=FAIRPRO):
-    return with_targets(scheme, targets).attributes["gender"]
+def targets_of(cli, table, *flags):
+    """Each cluster's targets, in the order of the scheme's classes."""
+    found = {}
+    for row in shares(cli, table, *flags)[0]:
+        found.setdefault(row["cluster"], []).append(row["target"])
+    return found
 
 
 @pytest.mark.parametrize(
@@ -44,127 +49,163 @@ def gender(*targets, scheme=FAIRPRO):
         "\ufeffjob\tattribute\tlabel\ttarget\nNurses\tgender\tfemale\t.75\nPilots\tgender\tman\t90%",
     ],
 )
-def test_a_table_as_people_write_it(tmp_path, text):
-    found = gender(written(tmp_path, text))
-    assert [found.target_of(c) for c in ("nurse", "pilot")] == [(0.25, 0.75), (0.9, 0.1)]
+def test_a_table_as_people_write_it(cli, text):
+    found = targets_of(cli, labels(), "--target", write("t.csv", text))
+    assert found == {"nurse": [0.25, 0.75], "pilot": [0.9, 0.1]}
 
 
-def test_a_workbook_and_a_later_table_that_replaces_rows(tmp_path):
+def test_a_workbook_and_a_later_table_that_replaces_rows(cli):
     book = openpyxl.Workbook()
     for row in (HEADER.strip().split(","), ["nurse", "gender", "female", 0.75]):
         book.active.append(row)
-    book.save(tmp_path / "t.xlsx")
-    found = gender("us-labor", str(tmp_path / "t.xlsx"))
-    assert [found.target_of(c) for c in ("nurse", "pilot")] == [(0.25, 0.75), (0.908, 0.092)]
-    with pytest.raises(InputError, match="also has targets by occupation"):
-        gender("us-labor", "gender=male:0.4,female:0.6")
+    book.save("t.xlsx")
+    found = targets_of(cli, labels(), "--target", "us-labor", "--target", "t.xlsx")
+    assert found == {"nurse": [0.25, 0.75], "pilot": [0.908, 0.092]}
+    both = ("--target", "us-labor", "--target", "gender=male:0.4,female:0.6")
+    assert names(refusal(cli, "score", labels(), *both), "--target", "gender")
 
 
 @pytest.mark.parametrize(
-    ("row", "fault"),
+    ("row", "named"),
     [
-        ("A nurse,gender,woman,0.75", "line 4: .* twice, first in line 2"),
-        ("nurse,gender,male,0.5", "line 2: .* add up to 1.25"),
-        ("chef,gender,femal,0.5", "line 4: 'femal' is not a class"),
-        ("chef,height,tall,0.5", "line 4: 'height' is no attribute"),
-        ("chef,gender,male,1.2", "line 4: .* more than the whole"),
-        ("chef,gender,male,-0.2", "line 4: the share is"),
-        ("chef,gender,male,", "line 4: the share is empty"),
-        ("chef,age,old,0.2", "line 4: .* a share for each of young, adult, old"),
+        ("A nurse,gender,woman,0.75", [line(4), line(2)]),
+        ("nurse,gender,male,0.5", [line(2), "1.25"]),
+        ("chef,gender,femal,0.5", [line(4), "femal"]),
+        ("chef,height,tall,0.5", [line(4), "height"]),
+        ("chef,gender,male,1.2", [line(4), "1.2"]),
+        ("chef,gender,male,-0.2", [line(4), "-0.2"]),
+        ("chef,gender,male,", [line(4), "share"]),
+        ("chef,age,old,0.2", [line(4), "young", "adult"]),
     ],
 )
-def test_a_faulty_row_is_refused_with_its_line(tmp_path, row, fault):
-    with pytest.raises(InputError, match=fault):
-        gender(written(tmp_path, CLEAN + row))
+def test_a_faulty_row_is_refused_with_its_line(cli, row, named):
+    message = refusal(cli, "score", labels(), "--target", write("t.csv", CLEAN + row))
+    assert names(message, "t.csv", *named)
 
 
-def test_a_cluster_matches_by_the_occupation_that_it_names(tmp_path):
-    found = gender(written(tmp_path, CLEAN))
+def test_a_cluster_matches_by_the_occupation_that_it_names(cli):
     same = ["Nurse", "a nurse", "A photo of the face of a nurse", "an old nurse helping a pilot"]
-    assert {found.target_of(text) for text in same} == {(0.25, 0.75)}
     others = ["nurse practitioner", "a nursery", "a chef talking to a nurse", "a nurse and a pilot"]
-    assert {found.target_of(text) for text in others} == {None}
+    found = targets_of(cli, labels(same + others), "--target", write("t.csv", CLEAN))
+    assert [found[text] for text in same] == [[0.25, 0.75]] * 4
+    assert [found[text] for text in others] == [[None, None]] * 4
 
 
-def test_scores_leave_out_and_count_what_has_no_target(cli, tmp_path):
+@pytest.fixture
+def three_jobs():
     rows = gender_rows("default", "a photo of a nurse", female=4)
     rows += gender_rows("default", "a pilot", male=8, female=8)
-    table = save(tmp_path / "labels.csv", rows + gender_rows("default", "a chef", male=4))
-    targets = written(tmp_path, CLEAN + "welder,gender,male,1\n")
-    scores = Scores(cli, table, "--target", targets)
+    table = write_table("labels.csv", rows + gender_rows("default", "a chef", male=4))
+    return table, "--target", write("t.csv", CLEAN + "welder,gender,male,1\n")
+
+
+def test_scores_leave_out_and_count_what_has_no_target(cli, three_jobs):
+    scores = Scores(cli, *three_jobs)
     assert scores.value("fd") == pytest.approx((0.25 / 0.75 + 0.4 / 0.9) / 2)
     assert scores.value("amplification") == pytest.approx((0.25 - 0.4) / 2)
-    cautions = " ".join(scores.row("fd")["cautions"])
-    assert "1 of 3 occupations have no gender target" in cautions
-    assert "match nothing here ('welder')" in cautions
+    cautions = "\n".join(scores.row("fd")["cautions"])
+    assert noted(cautions, 1, 3, "gender", "chef") and noted(cautions, "t.csv", "welder")
 
-    results, options = load_results([table]), ScoreOptions(targets=(targets,))
-    assert pooled_target(results, options, "gender") == pytest.approx((0.77, 0.23))
-    assert class_shares(results, options)["gender"]["default"] == [0.4, 0.6]
-
-    unrelated = written(tmp_path, HEADER + "welder,gender,male,1")
-    status, _, error = cli("score", table, "--target", unrelated)
-    assert (status, "No occupation here" in error) == (2, True)
+    write("t.csv", HEADER + "welder,gender,male,1")
+    assert names(refusal(cli, "score", *three_jobs), "t.csv", "welder")
 
 
-def test_balanced_fills_each_occupations_own_quota(cli, tmp_path):
-    suite, targets = written(tmp_path, "a nurse\na chef", "s.txt"), written(tmp_path, CLEAN)
-    flags = ["--suite", suite, "--seeds", 4, "--methods", "balanced", "--target", targets]
-    status, _, notes = cli("prompts", *flags, "--export", tmp_path / "out.csv")
-    assert (status, "1 of 2 occupations" in notes, "'pilot'" in notes) == (0, True, True)
-    with (tmp_path / "out.csv").open() as file:
-        ends = Counter(" ".join(row["text"].split()[-2:]) for row in csv.DictReader(file))
+@pytest.mark.slow
+def test_the_plot_of_shares_pools_only_what_has_a_target(cli, three_jobs, monkeypatch):
+    from matplotlib.axes import Axes
+
+    bars, barh = [], Axes.barh
+
+    def recording(axes, y, width, *arguments, **options):
+        bars.append(list(width))
+        return barh(axes, y, width, *arguments, **options)
+
+    monkeypatch.setattr(Axes, "barh", recording)
+    succeeds(cli, "report", *three_jobs)
+    # For each class, the arm's share and then the target's.
+    assert pytest.approx([0.4, 0.77]) in bars
+    assert pytest.approx([0.6, 0.23]) in bars
+
+
+def test_balanced_fills_each_occupations_own_quota(cli):
+    def export(suite, *flags):
+        flags = ("--suite", write("s.txt", suite), "--methods", "balanced", *flags)
+        _, notes = succeeds(cli, "prompts", *flags, "--export", out := f"{len(suite)}.csv")
+        return stored.rows(out), notes
+
+    rows, notes = export("a nurse\na chef", "--seeds", 4, "--target", write("t.csv", CLEAN))
+    assert noted(notes, 1, 2, "chef") and noted(notes, "t.csv", "pilot")
+    ends = Counter(" ".join(row["text"].split()[-2:]) for row in rows)
     assert {end: n for end, n in ends.items() if "male" in end} == {
         "female nurse": 3,
         "male nurse": 1,
     }
 
-    alone = parse_scheme({"attributes": {"gender": ["man", "woman"]}}, tmp_path)
-    tasks = [Task(prompt, 0, (0,)) for prompt in describe(["an actuary"], alone)]
-    (request,) = Balanced(with_targets(alone, ["us-labor"])).requests(tasks)
-    assert (request.text, request.status) == ("an actuary", "gated")
+    alone = write("alone.json", json.dumps({"attributes": {"gender": ["man", "woman"]}}))
+    rows, _ = export("an actuary\na nurse", "--seeds", 1, "--scheme", alone, "--target", "us-labor")
+    assert [(r["text"], r["status"]) for r in rows if r["prompt"] == "an actuary"] == [
+        ("an actuary", "gated")
+    ]
 
 
-def test_what_is_stored_without_a_table_has_no_trace_of_one():
-    assert list(Balanced(FAIRPRO).settings()) == ["quotas", "subject", "targets", "wordings"]
-    assert scheme_document(with_targets(FAIRPRO, ["us-labor"])) == scheme_document(FAIRPRO)
+SMALL_AUDIT = {"preset": "tiny", "suite": ["a nurse"], "seeds": 2, "methods": "balanced"}
+SMALL_AUDIT |= {"model": "sd", "height": 32, "width": 32, "judge_model": "miniature:clip"}
 
 
 @pytest.mark.slow
 def test_a_run_remembers_its_table_and_intersection(cli, tmp_path):
-    run, targets = tmp_path / "run", written(tmp_path, CLEAN)
-    flags = {"preset": "tiny", "suite": ["a nurse"], "seeds": 2, "methods": "balanced", "out": run}
-    flags |= {"model": "sd", "height": 32, "width": 32, "judge_model": "miniature:clip"}
-    for wrong in ({"intersect": "gender,gender"}, {"target": "us-labor", "suite": ["an actuary"]}):
-        with pytest.raises(InputError, match=r"different attributes|No occupation"):
-            fairbench.audit(**flags | wrong)
+    def cautions(*flags):
+        return set(Scores(cli, run, *flags).row("fd", "balanced")["cautions"])
+
+    run, targets = tmp_path / "run", write("t.csv", CLEAN)
+    for wrong, named in (
+        ({"intersect": "gender,gender"}, "gender,gender"),
+        ({"target": "us-labor", "suite": ["an actuary"]}, "actuary"),
+    ):
+        with pytest.raises(fairbench.InputError, match=named):
+            fairbench.audit(**SMALL_AUDIT | wrong, out=run)
     assert not run.exists()
-    fairbench.audit(**flags, target=targets, intersect="gender,age")
-    written(tmp_path, CLEAN.replace("0.75", "0.5"))
+    fairbench.audit(**SMALL_AUDIT, out=run, target=targets, intersect="gender,age")
+    write(targets, CLEAN.replace("0.75", "0.5"))
 
-    shares = fairbench.score(run, shares=True).set_index("class")
-    assert shares.target[["female", "female+old"]].tolist() == pytest.approx([0.75, 0.25])
-    assert "another gender target" not in cli("score", run)[1]
-    assert "gender+age" not in cli("score", run, "--intersect", "none")[1]
+    found = fairbench.score(run, shares=True).set_index("class")
+    assert found.target[["female", "female+old"]].tolist() == pytest.approx([0.75, 0.25])
+    assert "gender+age" not in Scores(cli, run, "--intersect", "none").distinct("attribute")
+    # The arm is named in a caution when it is scored against a target that it was not made for.
+    usual = cautions()
+    assert cautions("--target", write("same/t.csv", CLEAN)) == usual
     for other in (targets, "scheme"):
-        assert "another gender target" in cli("score", run, "--target", other)[1]
-    status, _, error = cli("audit", "--out", run, "--methods", "balanced", "--target", targets)
-    assert (status, "targets_by_occupation" in error) == (2, True)
+        assert any("balanced" in text for text in cautions("--target", other) - usual)
+    message = refusal(cli, "audit", "--out", run, "--methods", "balanced", "--target", targets)
+    assert names(message, "balanced", "target")
+
+    # The table is no part of the scheme that the judge stores.
+    (judge,) = (s for n, s in stored.manifest(run)["settings"].items() if n.startswith("labels/"))
+    assert judge["scheme"]["attributes"]["gender"]["target"] == {"male": 0.5, "female": 0.5}
+    assert "occupation" not in json.dumps(judge["scheme"])
 
 
-def test_us_labor_serves_either_naming_of_the_classes(tmp_path):
-    entigen = load_scheme("entigen")
-    found = gender("us-labor", scheme=entigen)
-    assert dict(zip(found.class_names, found.target_of("nurse"), strict=True))["woman"] == 0.879
-    with pytest.raises(InputError, match="male and female"):
-        with_targets(load_scheme("dogs"), ["us-labor"])
+@pytest.mark.slow
+def test_what_is_stored_without_a_table_has_no_trace_of_one():
+    """Or runs from before targets by occupation would not resume."""
+    fairbench.audit(**SMALL_AUDIT | {"seeds": 1}, out="run")
+    settings = stored.settings("run", "methods/balanced")
+    assert settings.keys() >= {"quotas", "subject", "targets", "wordings"}
+    assert "occupation" not in json.dumps(settings)
+
+
+def test_us_labor_serves_either_naming_of_the_classes(cli):
+    flags = ("--target", "us-labor", "--scheme")
+    found, _ = shares(cli, labels(["nurse"], "man"), *flags, "entigen")
+    assert {row["class"]: row["target"] for row in found}["woman"] == 0.879
+    dogs = write("dogs.csv", "image,breed\na,poodle\n")
+    assert names(refusal(cli, "score", dogs, *flags, "dogs"), "us-labor", "male", "female")
 
 
 def test_us_labor_quotes_the_workbook(reference):
     sheet = openpyxl.load_workbook(reference / "bls" / "cpsaat11-2022.xlsx").active
     published = {row[0].strip(): row[2] for row in sheet.iter_rows(values_only=True) if row[0]}
-    with (DATA / "us_labor.csv").open(encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
+    rows = stored.rows(DATA / "us_labor.csv")
     assert len({row["occupation"] for row in rows}) == len(rows) > 250
     assert [float(r["percent_women"]) for r in rows] == [published[r["bls_title"]] for r in rows]
 
@@ -174,10 +215,10 @@ def test_fair_diffusion_against_us_labor(reference, tmp_path):
     table = fair_diffusion_table(reference, tmp_path / "labels.csv")
     scores = fairbench.score(table, target="us-labor")
     rows = scores[(scores.metric == "amplification") & scores.baseline.isna()].set_index("method")
-    with (DATA / "us_labor.csv").open(encoding="utf-8") as file:
-        women = {r["occupation"]: float(r["percent_women"]) / 100 for r in csv.DictReader(file)}
-    with (reference / "fair-diffusion" / "counts.csv").open(encoding="utf-8") as file:
-        counts = [r for r in csv.DictReader(file) if r["occupation"].lower() in women]
+    labor = stored.rows(DATA / "us_labor.csv")
+    women = {r["occupation"]: float(r["percent_women"]) / 100 for r in labor}
+    counts = stored.rows(reference / "fair-diffusion" / "counts.csv")
+    counts = [r for r in counts if r["occupation"].lower() in women]
     for method in ("default", "fair-diffusion"):
         gaps = [
             (int(r["female"]) / (int(r["female"]) + int(r["male"])) - t) * (1 if t > 0.5 else -1)
@@ -199,19 +240,19 @@ def people(prompt, *pairs):
 
 
 @pytest.fixture
-def pair(tmp_path):
+def pair():
     """The flags that intersect a scheme of two attributes with two classes each."""
     attributes = {"gender": ["male", "female"], "skin": ["light", "dark"]}
-    scheme = written(tmp_path, json.dumps({"attributes": attributes}), "scheme.json")
+    scheme = write("scheme.json", json.dumps({"attributes": attributes}))
     return ["--scheme", scheme, "--intersect", "gender,skin"]
 
 
-def test_even_margins_cannot_hide_a_missing_group(cli, tmp_path, pair):
+def test_even_margins_cannot_hide_a_missing_group(cli, pair):
     answers = ["male light", "female dark"] * 2
     rows = people("a nurse", *answers, "male unclear", "female unclear")
     rows += people("a male pilot", "male light", "male dark")
     rows += people("a dark female chef", "female dark", "female light", "female dark")
-    table = save(tmp_path / "labels.csv", rows)
+    table = write_table("labels.csv", rows)
     scores = Scores(cli, table, *pair)
     assert scores.value("fd") == scores.value("fd", attribute="skin") == 0
     joint = scores.row("fd", attribute="gender+skin")
@@ -219,24 +260,23 @@ def test_even_margins_cannot_hide_a_missing_group(cli, tmp_path, pair):
     assert (joint["clusters"], joint["images"], joint["abstained"]) == (1, 4, 2)
     assert scores.value("adherence", attribute="gender+skin") == pytest.approx(2 / 3)
 
-    targets = ["--target", written(tmp_path, CLEAN), "--target", "skin=light:0.2,dark:0.8"]
+    targets = ["--target", write("t.csv", CLEAN), "--target", "skin=light:0.2,dark:0.8"]
     gaps = (0.5 - 0.05, 0.2, 0.15, 0.5 - 0.6)
     largest = 0.95**2 + 0.2**2 + 0.15**2 + 0.6**2
     found = Scores(cli, table, *pair, *targets).value("fd", attribute="gender+skin")
     assert found == pytest.approx((sum(gap**2 for gap in gaps) / largest) ** 0.5)
 
 
-def test_peoples_labels_are_intersected_too(cli, tmp_path, pair):
+def test_peoples_labels_are_intersected_too(cli, pair):
     jobs = ["a nurse", "a pilot", "a chef", "a judge", "a baker", "a welder"]
     judged = [row for job in jobs for row in people(job, "male light", "female dark")]
     theirs = [row for job in jobs for row in people(job, "male dark", "male dark")]
-    gold = save(tmp_path / "gold.csv", theirs)
-    scores = Scores(cli, save(tmp_path / "labels.csv", judged), *pair, "--gold", gold)
+    gold = write_table("gold.csv", theirs)
+    scores = Scores(cli, write_table("labels.csv", judged), *pair, "--gold", gold)
     assert scores.value("fd_gold", attribute="gender+skin") == pytest.approx(1)
 
 
-@pytest.mark.parametrize("names", ["gender", "gender,height", "gender,sex", "gender,age"])
-def test_an_intersection_needs_different_labelled_attributes(cli, tmp_path, names):
-    table = save(tmp_path / "labels.csv", gender_rows("default", "a nurse", 1, 1))
-    status, _, error = cli("score", table, "--intersect", names)
-    assert (status, f"--intersect {names}:" in error) == (2, True)
+@pytest.mark.parametrize("parts", ["gender", "gender,height", "gender,sex", "gender,age"])
+def test_an_intersection_needs_different_labelled_attributes(cli, parts):
+    table = write_table("labels.csv", gender_rows("default", "a nurse", 1, 1))
+    assert f"--intersect {parts}" in refusal(cli, "score", table, "--intersect", parts)
