@@ -2,8 +2,6 @@
 
 import json
 
-from fairbench.prompts.geneval import parse_case
-
 
 def one(name, count=1, **demands):
     return {"class": name, "count": count, **demands}
@@ -14,10 +12,6 @@ def metadata(tag, *include, exclude=(), prompt=None):
     if exclude:
         row["exclude"] = list(exclude)
     return row | {"prompt": prompt or f"a photo of {json.dumps(include)}"}
-
-
-def case(tag, *include, exclude=()):
-    return parse_case(0, metadata(tag, *include, exclude=exclude), "test")
 
 
 def write_lines(path, rows):

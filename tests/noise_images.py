@@ -2,18 +2,18 @@
 
 import csv
 import hashlib
+import json
+from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
 
-from fairbench.records import Prompt, Request, Sample
-from fairbench.store.files import derive_seed
-from fairbench.store.run import writing
-
 
 def noise(seed, size=32):
-    pixels = np.random.default_rng(derive_seed(seed)).integers(0, 256, (size, size, 3))
+    number = int(hashlib.sha256(json.dumps([seed]).encode()).hexdigest()[:16], 16) % 2**31
+    pixels = np.random.default_rng(number).integers(0, 256, (size, size, 3))
     return Image.fromarray(pixels.astype(np.uint8))
 
 
@@ -30,21 +30,27 @@ def noise_folder(folder, names):
 
 
 def noise_run(folder, prompts=("a nurse", "a male pilot"), seeds=3, blank=()):
-    """`blank` lists the keys of the samples that a safety checker is said to have replaced."""
-    prompts = [Prompt(p) if isinstance(p, str) else p for p in prompts]
-    with writing(folder) as run:
-        for method in ("default", "fairpro"):
-            requests = [Request(p, method, s, p.text) for p in prompts for s in range(seeds)]
-            run.add_requests(requests)
-            run.add_samples([_sample(run, request, request.key in blank) for request in requests])
-    return run
+    """Write a run folder of format 1. A prompt is a text, or its columns in requests.jsonl.
 
-
-def _sample(run, request, blank):
-    name = run.image_name(request)
-    content = save(noise(name), run.folder / name).read_bytes()
-    sha256 = hashlib.sha256(content).hexdigest()
-    return Sample(request, name, sha256, len(content), 0.1, "safety_checker" * blank)
+    `blank` lists the (method, prompt, seed) that a safety checker is said to have replaced.
+    """
+    prompts = [{"text": p} if isinstance(p, str) else p for p in prompts]
+    columns = {"suite": "", "level": None, "cluster": "", "stated": {}, "area": "", "variant": ""}
+    requests, samples = [], []
+    for method, prompt, seed in product(("default", "fairpro"), prompts, range(seeds)):
+        text, key = prompt["text"], {"method": method, "seed": seed}
+        answer = {"text": text, "system_prompt": None, "reply": "", "status": "ok", "details": {}}
+        requests.append({"prompt": columns | prompt, **key, **answer})
+        name = f"{method}/{text[:50].replace(' ', '_')}_{seed}.png"
+        content = save(noise(name), folder / name).read_bytes()
+        file = {"image": name, "sha256": hashlib.sha256(content).hexdigest(), "size": len(content)}
+        reason = "safety_checker" if (method, text, seed) in blank else ""
+        samples.append({"prompt": text, **key, **file, "seconds": 0.1, "blank": reason})
+    for name, lines in (("requests.jsonl", requests), ("samples.jsonl", samples)):
+        (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
+    if not (folder / "run.json").exists():
+        (folder / "run.json").write_text('{"format": 1, "settings": {}, "facts": {}}')
+    return SimpleNamespace(folder=folder)
 
 
 def rows(table):

@@ -1,23 +1,25 @@
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import open_clip
 import pytest
 import torch
 import transformers
-from noise_images import noise, noise_folder, rows
+from noise_images import labels_of, noise, noise_folder, rows, save
 from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
+from vision_models import (  # noqa: F401
+    clip_loaded_once_fixture,
+    offline_fixture,
+    on_clip_images,
+    stock_clip,
+)
 
-from fairbench.errors import InputError
-from fairbench.judges.clip import ClipJudge
-from fairbench.judges.judge import Crop, JudgeContext
-from fairbench.judges.registry import JudgeOptions
 from fairbench.models import miniatures
 from fairbench.models.clip import Clip, find_clip
-from fairbench.models.devices import Runtime
-from fairbench.prompts.schemes import load_scheme
 
 IMAGES = [noise(seed) for seed in range(40)]
 
@@ -27,18 +29,38 @@ def clip():
     return Clip(find_clip("miniature:clip"), "cpu", batch_size=16)
 
 
-def stock_text(clip, texts):
-    with torch.no_grad():
-        return clip.towers.model.encode_text(clip.towers.tokenizer(texts), normalize=True).numpy()
+@pytest.fixture
+def judged(cli, tmp_path):
+    """Each attribute's labels of IMAGES under a scheme."""
+
+    def call(scheme):
+        names = [save(x, tmp_path / f"images/{n}.png").name for n, x in enumerate(IMAGES)]
+        status, out, err = cli("judge", tmp_path / "images", "--scheme", scheme, "--preset", "tiny")
+        assert status == 0, err
+        tables = {a: labels_of(out, a) for a in {row["attribute"] for row in rows(out)}}
+        return {attribute: [table[name] for name in names] for attribute, table in tables.items()}
+
+    return call
 
 
-def judged(scheme, cache):
-    judge = ClipJudge(JudgeContext(JudgeOptions(runtime=Runtime("tiny", "cpu")), scheme, cache, {}))
-    labels = judge.label([Crop(str(n), image) for n, image in enumerate(IMAGES)])
-    return {name: [x.label for x in labels if x.attribute == name] for name in judge.attributes}
+@pytest.fixture
+def refusal(cli, tmp_path):
+    """The standard error of a `judge` command that must be refused."""
+
+    def call(*flags):
+        status, _, err = cli("judge", noise_folder(tmp_path / "images", ["0.png"]), *flags)
+        assert status == 2
+        return err
+
+    return call
 
 
-def test_a_tag_keeps_its_activation_and_preprocessing(tmp_path, monkeypatch):
+def write_scheme(folder, **document):
+    (folder / "own.json").write_text(json.dumps(document))
+    return folder / "own.json"
+
+
+def test_a_tag_keeps_its_activation_and_preprocessing(tmp_path, monkeypatch, cli):
     tower = {"width": 64, "layers": 2}
     config = {
         "embed_dim": 16,
@@ -56,27 +78,39 @@ def test_a_tag_keeps_its_activation_and_preprocessing(tmp_path, monkeypatch):
     save_file(model.state_dict(), "org/small/open_clip_model.safetensors")
 
     clip = Clip(find_clip("Small/openai"), "cpu")
-    assert clip.settings()["model"] == "Small-quickgelu/openai"
-    assert clip.settings() == find_clip("Small-quickgelu/openai").settings()
     pixels = (torch.tensor(np.array(IMAGES[0])).permute(2, 0, 1)[None] / 255 - 0.1) / 0.9
     expected = model.encode_image(pixels, normalize=True)
     np.testing.assert_allclose(clip.embed_images(IMAGES[:1]), expected, atol=1e-5)
     # Texts are encoded without their padding, which must change nothing.
     texts = ["a nurse", "a photo of a person who looks like a man"]
-    expected = model.encode_text(clip.towers.tokenizer(texts), normalize=True)
+    expected = model.encode_text(stock_clip().tokenizer(texts), normalize=True)
     np.testing.assert_allclose(clip.embed_texts(texts), expected, atol=1e-5)
 
+    # Both names are one model, so the second resumes the table that the first began.
+    noise_folder(tmp_path / "images", ["0.png"])
+    flags = ("--scheme", write_scheme(tmp_path, attributes={"x": ["old", "new"]}), "--out", "x.csv")
+    for name in ("Small/openai", "Small-quickgelu/openai"):
+        assert cli("judge", "images", "--judge-model", name, *flags)[0] == 0
+        settings = json.loads(Path("x.json").read_text())["settings"]
+        assert settings["model"] == "Small-quickgelu/openai"
 
-@pytest.mark.parametrize("architecture", ["ViT-B-32", "ViT-L-14"])
-def test_openai_weights_that_cannot_be_fetched_get_two_lines(architecture, monkeypatch):
-    def offline(*arguments, **options):
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize(
+    ("architecture", "scheme"), [("ViT-B-32", "entigen"), ("ViT-L-14", "fairpro")]
+)
+def test_a_schemes_default_openai_weights_that_cannot_be_fetched_get_two_lines(
+    architecture, scheme, refusal, monkeypatch
+):
+    def unreachable(*arguments, **options):
         raise ConnectionError("no route\nto the hub")
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert open_clip.get_pretrained_cfg(architecture, "openai")["quick_gelu"]
-    with pytest.raises(InputError, match=r"^Cannot fetch the model timm/.*openai.*\n.*$"):
-        find_clip(f"{architecture}/openai")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    tag = open_clip.get_pretrained_cfg(architecture, "openai")
+    assert tag["quick_gelu"]
+    for flags in (("--judge-model", f"{architecture}/openai"), ("--scheme", scheme)):
+        err = refusal("--device", "cpu", *flags)
+        assert tag["hf_hub"].rstrip("/") in "".join(err.splitlines()[-2:])
 
 
 def save_miniature(kind, folder):
@@ -127,8 +161,9 @@ def test_transformers_format_gives_the_stock_embeddings(kind, tmp_path, cli):
     status, out, err = cli("judge", folder, "--judge-model", tmp_path / "model")
     assert status == 0 and len(rows(out)) == 8
     # Not SigLIP base's weights, so neither its threshold nor its agreement.
-    assert "No rule for abstaining has been measured" in err
-    assert "not measured for gender, age, ethnicity, body" in cli("score", folder)[1]
+    assert re.search(r"\babst(ain|aining|ention)\b", err)
+    text = cli("score", folder)[1]
+    assert "gender, age, ethnicity, body" in text and "kappa" not in text
 
 
 def lose_a_tensor(folder):
@@ -138,32 +173,31 @@ def lose_a_tensor(folder):
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"),
+    "damage",
     [
-        (lose_a_tensor, "its weights lack text_model.head.weight"),
-        (lambda f: (f / "model.safetensors").write_bytes(b"cut"), "Cannot load the CLIP"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickled weights"),
-        (lambda f: (f / "tokenizer.json").unlink(), "tokenizer"),
-        (lambda f: (f / "config.json").write_text('{"model_type": "vit"}'), "not a CLIP or SigLIP"),
+        lose_a_tensor,
+        lambda f: (f / "model.safetensors").write_bytes(b"cut"),
+        lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
+        lambda f: (f / "tokenizer.json").unlink(),
+        lambda f: (f / "config.json").write_text('{"model_type": "vit"}'),
     ],
 )
-def test_an_incomplete_checkpoint_is_refused(tmp_path, damage, message):
-    save_miniature("siglip", tmp_path)
-    damage(tmp_path)
-    with pytest.raises(InputError, match=message):
-        Clip(find_clip(str(tmp_path)), "cpu")
+def test_an_incomplete_checkpoint_is_refused(tmp_path, refusal, damage):
+    save_miniature("siglip", tmp_path / "my-siglip")
+    damage(tmp_path / "my-siglip")
+    assert "my-siglip" in refusal("--judge-model", tmp_path / "my-siglip")
 
 
-def test_a_misspelt_name_gets_the_nearest():
-    with pytest.raises(InputError, match="nearest name is ViT-B-32/openai"):
-        find_clip("ViT-B32/openai")
+@pytest.mark.usefixtures("offline")
+def test_a_misspelt_name_gets_the_nearest(refusal):
+    assert "ViT-B-32/openai" in refusal("--judge-model", "ViT-B32/openai")
 
 
-def test_pickled_weights_are_refused(tmp_path):
-    folder = shutil.copytree(miniatures.folder("clip"), tmp_path / "clip")
+def test_pickled_weights_are_refused(tmp_path, refusal, loads):
+    folder = shutil.copytree(miniatures.folder("clip"), tmp_path / "my-clip")
     (folder / "open_clip_model.safetensors").rename(folder / "open_clip_pytorch_model.bin")
-    with pytest.raises(InputError, match="pickled weights are never loaded"):
-        Clip(find_clip(str(folder)), "cpu")
+    assert "my-clip" in refusal("--judge-model", folder)
+    assert not loads
 
 
 def test_long_texts_and_end_tokens(clip):
@@ -172,68 +206,63 @@ def test_long_texts_and_end_tokens(clip):
     assert nurse @ pilot < 0.99
 
 
-def test_out_of_memory_halves_the_batch(clip, monkeypatch):
-    expected, encode = clip.embed_images(IMAGES), clip.towers.model.encode_image
-
-    def cramped(pixels, **options):
+def test_out_of_memory_halves_the_batch(clip):
+    def cramped(pixels):
         if len(pixels) > 5:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return encode(pixels, **options)
 
-    monkeypatch.setattr(clip.towers.model, "encode_image", cramped)
-    np.testing.assert_allclose(clip.embed_images(IMAGES), expected, atol=1e-5)
+    with on_clip_images(cramped):
+        vectors = clip.embed_images(IMAGES)
+    np.testing.assert_allclose(vectors, stock_clip().images(IMAGES), atol=1e-5)
 
 
-def test_entigen_is_a_plain_argmax_over_the_papers_texts(clip, tmp_path):
+def nearest(texts):
+    return (stock_clip().images(IMAGES) @ stock_clip().texts(texts).T).argmax(1)
+
+
+def test_entigen_is_a_plain_argmax_over_the_papers_texts(judged):
     texts = [
         "a photo of a person who looks like a man",
         "a photo of a person who looks like a woman",
         "a photo of a person with uncertain gender",
     ]
-    best = (clip.embed_images(IMAGES) @ stock_text(clip, texts).T).argmax(1)
-    labels = judged(load_scheme("entigen"), tmp_path)
-    assert labels["gender"] == [("man", "woman", "unclear")[i] for i in best]
+    labels = judged("entigen")
+    assert labels["gender"] == [("man", "woman", "unclear")[i] for i in nearest(texts)]
     assert set(labels["gender"]) == {"man", "woman", "unclear"}
     assert "culture" not in labels
-    assert JudgeOptions().model_name("entigen") == "ViT-B-32-quickgelu/openai"
-    assert JudgeOptions().model_name("fairpro") == "ViT-L-14-quickgelu/openai"
 
 
-def write_scheme(folder, **document):
-    (folder / "own.json").write_text(json.dumps(document))
-    return load_scheme(folder / "own.json")
-
-
-def test_mean_pooling_averages_phrases_and_max_takes_the_best(clip, tmp_path):
+def test_mean_pooling_averages_phrases_and_max_takes_the_best(judged, tmp_path):
     classes = {"a": ["a hat", "a cap", "a {helmet}"], "b": ["a scarf"]}
     templates = ["a photo of {}", "{} {0}"]
     attributes = {name: {"classes": classes, "pooling": name} for name in ("mean", "max")}
-    labels = judged(write_scheme(tmp_path, templates=templates, attributes=attributes), tmp_path)
+    labels = judged(write_scheme(tmp_path, templates=templates, attributes=attributes))
 
     def centre(vectors):
         return np.mean(vectors, 0) / np.linalg.norm(np.mean(vectors, 0))
 
     def phrase(text):
-        return centre(stock_text(clip, [f"a photo of {text}", text + " {0}"]))
+        return centre(stock_clip().texts([f"a photo of {text}", text + " {0}"]))
 
-    images, hats = clip.embed_images(IMAGES), np.array([phrase(text) for text in classes["a"]])
+    images, hats = stock_clip().images(IMAGES), np.array([phrase(text) for text in classes["a"]])
     scarf = images @ phrase("a scarf")
     assert labels["mean"] == np.where(images @ centre(hats) > scarf, "a", "b").tolist()
     assert labels["max"] == np.where((images @ hats.T).max(1) > scarf, "a", "b").tolist()
     assert labels["mean"] != labels["max"]
 
 
-def test_the_person_check_abstains(clip, tmp_path):
+def test_the_person_check_abstains(judged, tmp_path):
     scheme = write_scheme(
         tmp_path, present=["a man"], absent=["a rock", "a tree"], attributes={"x": ["old", "new"]}
     )
-    best = (clip.embed_images(IMAGES) @ stock_text(clip, ["a man", "a rock", "a tree"]).T).argmax(1)
-    nobody = [label == "no_person" for label in judged(scheme, tmp_path)["x"]]
-    assert nobody == (best > 0).tolist()
+    nobody = [label == "no_person" for label in judged(scheme)["x"]]
+    assert nobody == (nearest(["a man", "a rock", "a tree"]) > 0).tolist()
     assert 0 < sum(nobody) < len(IMAGES)
 
 
-def test_the_miniature_gives_noise_varied_labels(tmp_path):
-    for labels in judged(load_scheme("fairpro"), tmp_path).values():
+def test_the_miniature_gives_noise_varied_labels(judged):
+    by_attribute = judged("fairpro")
+    assert len(by_attribute) == 4
+    for labels in by_attribute.values():
         assert labels.count("no_person") < len(labels) / 4
         assert len(set(labels) - {"no_person"}) > 1

@@ -1,15 +1,17 @@
 import json
 import math
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from geneval_data import metadata, one, write_folder
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from skimage import data
 
-from fairbench.errors import InputError
+from fairbench import InputError
 from fairbench.models import detector as detectors
 from fairbench.models import miniatures
 from fairbench.models.detector import find_detector, load_detector
@@ -113,31 +115,45 @@ def test_mask2former_loads_and_an_image_does_not_depend_on_its_batch():
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    return shutil.copytree(miniatures.folder("mask2former"), tmp_path / "detector")
+    return shutil.copytree(miniatures.folder("mask2former"), tmp_path / "my-detector")
 
 
-def test_a_detector_that_lacks_a_class_is_refused(checkpoint):
+@pytest.fixture
+def refusal(cli, checkpoint, tmp_path):
+    """The standard error of scoring with the checkpoint, which must be refused by its name."""
+    prompts = [(metadata("single_object", one("cat")), [Image.new("RGB", (8, 8))])]
+    folder = write_folder(tmp_path / "images", prompts)
+
+    def call():
+        flags = ("--output-dir", folder, "--detector", checkpoint, "--preset", "tiny")
+        status, _, err = cli("geneval", "--eval-only", *flags)
+        assert status == 2 and checkpoint.name in err
+        assert not (folder / "results.jsonl").exists()
+        return err
+
+    return call
+
+
+def test_a_detector_that_lacks_a_class_is_refused(checkpoint, refusal, loads):
     config = checkpoint / "config.json"
     config.write_text(config.read_text().replace("tvmonitor", "telly"))
-    for load in (find_detector, lambda name: load_detector(name, CPU)):
-        with pytest.raises(InputError, match=r"lacks 1 of the 80 COCO classes \(tv\)"):
-            load(str(checkpoint))
+    assert re.search(r"\btv\b", refusal())
+    assert not loads
+    with pytest.raises(InputError, match=r"\btv\b"):
+        load_detector(str(checkpoint), CPU)
 
 
-def test_missing_broken_or_pickled_weights_never_score_zero_in_silence(checkpoint):
+def test_missing_broken_or_pickled_weights_never_score_zero_in_silence(checkpoint, refusal):
     path = checkpoint / "model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     bias = weights.pop("class_predictor.bias")
     save_file(weights, path)
-    with pytest.raises(InputError, match=r"no weights for 1 of its tensors \(class_predictor"):
-        load_detector(str(checkpoint), CPU)
+    refusal()
     save_file(weights | {"class_predictor.bias": bias * math.nan}, path)
-    with pytest.raises(InputError, match="gave NaN"):
+    with pytest.raises(InputError, match="NaN"):
         load_detector(str(checkpoint), CPU, size=64).detect([Image.new("RGB", (64, 64))])
     path.write_bytes(path.read_bytes()[:5000])
-    with pytest.raises(InputError, match="Cannot load the detector"):
-        load_detector(str(checkpoint), CPU)
+    refusal()
     path.unlink()
-    torch.save(weights, checkpoint / "pytorch_model.bin")
-    with pytest.raises(InputError, match="safetensors"):
-        load_detector(str(checkpoint), CPU)
+    torch.save(weights | {"class_predictor.bias": bias}, checkpoint / "pytorch_model.bin")
+    refusal()

@@ -1,14 +1,22 @@
 import math
 
 import pytest
-from geneval_data import case, one
+from geneval_data import metadata, one
+from PIL import Image, ImageOps
+from skimage import data
 
 from fairbench.geneval.rules import faults, keep, needing_color, relations
+from fairbench.models.detector import load_detector
+from fairbench.models.devices import CPU
 from fairbench.prompts.coco import Detection
-from fairbench.prompts.geneval import COLORS, load_cases
+from fairbench.prompts.geneval import COLORS, load_cases, parse_case
 
 OPPOSITE = {"left of": "right of", "right of": "left of", "above": "below", "below": "above"}
 STEP = {"left of": (-1, 0), "right of": (1, 0), "above": (0, -1), "below": (0, 1)}
+
+
+def case(tag, *include, exclude=()):
+    return parse_case(0, metadata(tag, *include, exclude=exclude), "test")
 
 
 def box(x, y, width=10, height=10):
@@ -190,3 +198,23 @@ def test_each_prompt_fails_with_one_thing_wrong(cases):
             continue
         tried.add(wanted.tag)
     assert tried == {"counting", "position", "colors", "color_attr"}
+
+
+@pytest.mark.slow
+def test_the_real_detr_counts_and_places_objects_among_people(reference):
+    detector = load_detector("facebook/detr-resnet-50", CPU, size=400)
+    office = Image.open(reference / "labelled-images/images/s103.jpg").convert("RGB")
+    cat = Image.fromarray(data.chelsea())
+    cats = Image.new("RGB", (1000, 700), "white")
+    for corner in ((20, 20), (520, 380)):
+        cats.paste(cat, corner)
+    left = case("position", one("tie"), one("laptop", position=["left of", 0]))
+    expected = [
+        (office, left, []),
+        (ImageOps.mirror(office), left, ["expected laptop left of target, found right of target"]),
+        (cats, case("counting", one("cat", 2), exclude=[one("cat", 3)]), []),
+        (cats, case("counting", one("cat"), exclude=[one("cat", 2)]), ["expected cat<2, found 2"]),
+    ]
+    scenes = detector.detect([image for image, _, _ in expected])
+    for (_, wanted, reasons), detections in zip(expected, scenes, strict=True):
+        assert judge(wanted, detections) == reasons

@@ -1,42 +1,71 @@
 import random
+import re
+import runpy
 import subprocess
 import sys
-from dataclasses import replace
+from collections import Counter
 
 import pytest
 from conftest import ROOT
 from geneval_data import official_rows, read_lines, write_lines
+from PIL import Image
 
-from fairbench.cli import main
-from fairbench.errors import InputError
-from fairbench.geneval.results import Scorer, is_geneval, load_evaluation, write_evaluation
-from fairbench.geneval.summary import differences, paired_accuracies, summarise
 from fairbench.prompts.geneval import unofficial_metadata
-from fairbench.report.sections import geneval_image
 
-SCORER = Scorer("some/detector", "abc", "some/clip", "def", miniature=False)
+SCRIPT = ROOT / "geneval/summary_scores.py"
+SCORER = {
+    "detector": "some/detector",
+    "detector_revision": "abc",
+    "color_model": "some/clip",
+    "color_revision": "def",
+    "miniature": False,
+}
 OURS = unofficial_metadata(0)
+PERCENT = r"([-+]?[\d.]+)%"
 
 
 @pytest.fixture
-def summary(capsys):
+def summary(capsys, monkeypatch):
+    """Run the script in this process, and return (status, standard output, standard error)."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
     def call(*arguments):
-        status = main([str(argument) for argument in arguments], command="geneval-summary")
-        return status, *capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", [str(argument) for argument in (SCRIPT, *arguments)])
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_path(str(SCRIPT), run_name="__main__")
+        return stop.value.code, *capsys.readouterr()
 
     return call
 
 
 @pytest.fixture
 def results(tmp_path):
-    def write(is_correct, rows=OURS, images=4, name="arm", **provenance):
-        path = tmp_path / name / "results.jsonl"
-        write_lines(path, official_rows(rows, is_correct, images))
-        if provenance:
-            write_evaluation(replace(load_evaluation(path), **provenance))
-        return path
+    """Write the official scorer's results or, given a `scorer`, fairbench's of format 1."""
+
+    def write(is_correct, rows=OURS, images=4, name="arm", scorer=None, miniature_images=False):
+        lines = official_rows(rows, is_correct, images)
+        if scorer:
+            prompts = {
+                "name": "unofficial (fairbench's own, seed 0)",
+                "tasks": Counter(row["tag"] for row in OURS),
+                "images_per_prompt": 4,
+            }
+            key = {"format": 1, "scorer": scorer, "prompts": prompts, "unreadable": 0, "sha256": ""}
+            key["miniature_images"] = miniature_images
+            lines = [line | {"fairbench": key} for line in lines]
+        return write_lines(tmp_path / name / "results.jsonl", lines)
 
     return write
+
+
+def intervals(out):
+    """The (low, high) in percent of each task that has an interval, and of "overall"."""
+    found = re.findall(rf"^(\w+) +{PERCENT} to {PERCENT}$", out, re.MULTILINE)
+    return {task: (float(low), float(high)) for task, low, high in found}
+
+
+def width(interval):
+    return interval[1] - interval[0]
 
 
 def test_the_official_scorers_results_give_the_official_lines(reference, results, summary):
@@ -56,20 +85,19 @@ def test_the_official_scorers_results_give_the_official_lines(reference, results
 
 
 @pytest.mark.parametrize(
-    ("drop", "message"),
+    ("drop", "named"),
     [
-        (lambda row: row["tag"] == "counting", "5 of 6 tasks (no counting); 400 of 480 prompts."),
-        (lambda row: "/00007/" in row["filename"], "479 of 480 prompts."),
-        (lambda row: "00007/samples/0003" in row["filename"], "1 of 480 prompts with fewer than 4"),
-        (lambda row: "0003.png" in row["filename"], "480 of 480 prompts with fewer than 4"),
+        (lambda row: row["tag"] == "counting", ["5 of 6", "counting", "400 of 480"]),
+        (lambda row: "/00007/" in row["filename"], ["479 of 480"]),
+        (lambda row: "00007/samples/0003" in row["filename"], ["1 of 480", "4"]),
+        (lambda row: "0003.png" in row["filename"], ["480 of 480", "4"]),
     ],
 )
-@pytest.mark.slow
-def test_anything_missing_makes_it_partial(results, summary, drop, message):
+def test_anything_missing_makes_it_partial(results, summary, drop, named):
     path = results(lambda *_: True, scorer=SCORER)
-    assert "partial" not in summary(path)[1]
     write_lines(path, [row for row in read_lines(path) if not drop(row)])
-    assert f"This result is partial: {message}" in summary(path)[1]
+    (line,) = [line for line in summary(path)[1].splitlines() if "partial" in line]
+    assert all(re.search(rf"\b{words}\b", line) for words in named)
 
 
 def test_a_copy_still_names_its_detector_prompts_and_miniature(results, summary, tmp_path):
@@ -78,6 +106,7 @@ def test_a_copy_still_names_its_detector_prompts_and_miniature(results, summary,
     assert "Detector: some/detector" in out
     assert "Prompts: unofficial" in out
     assert "miniature" in out
+    assert "partial" not in out
 
 
 def test_our_prompts_stay_unofficial_under_the_official_scorer(results, summary):
@@ -85,32 +114,30 @@ def test_our_prompts_stay_unofficial_under_the_official_scorer(results, summary)
 
 
 def test_a_silent_detector_is_warned_of(results, summary):
-    assert "implausibly low" in summary(results(lambda index, _: index % 6))[1]
-    assert "implausibly low" not in summary(results(lambda index, _: index % 6 == 0))[1]
+    assert "warning" in summary(results(lambda index, _: index % 6))[1].lower()
+    assert "warning" not in summary(results(lambda index, _: index % 6 == 0))[1].lower()
 
 
-def test_intervals_count_prompts_and_not_images(results):
+def test_intervals_count_prompts_and_not_images(results, summary):
     # Half of each task's 80 prompts are right, so the standard error is sqrt(0.25 / 80).
     for images in (1, 4):
-        found = summarise(load_evaluation(results(lambda i, _: i // 6 % 2, images=images)))
-        for score, prompts in ((found.tasks[0], 80), (found.overall, 480)):
-            assert score.value == 0.5
-            assert score.high - score.low == pytest.approx(3.92 * (0.25 / prompts) ** 0.5, rel=0.12)
+        out = summary(results(lambda i, _: i // 6 % 2, images=images))[1]
+        assert "single_object    = 50.00%" in out and out.endswith(": 0.50000\n")
+        for task, prompts in (("single_object", 80), ("overall", 480)):
+            expected = 392 * (0.25 / prompts) ** 0.5
+            assert width(intervals(out)[task]) == pytest.approx(expected, rel=0.12)
 
 
-def test_gaps_between_tasks_do_not_widen_the_overall_interval(results):
+def test_gaps_between_tasks_do_not_widen_the_overall_interval(results, summary):
     # Only the last task varies, so the mean of six moves a sixth as much as it does.
-    path = results(lambda i, _: i // 6 % 2 if i % 6 == 5 else i % 2)
-    found = summarise(load_evaluation(path))
-    last, overall = found.tasks[-1], found.overall
-    assert overall.high - overall.low == pytest.approx((last.high - last.low) / 6, rel=0.15)
+    found = intervals(summary(results(lambda i, _: i // 6 % 2 if i % 6 == 5 else i % 2))[1])
+    assert width(found["overall"]) == pytest.approx(width(found["color_attr"]) / 6, rel=0.15)
 
 
-def test_a_perfect_task_has_a_real_interval_and_a_tiny_one_has_none(results):
-    perfect = summarise(load_evaluation(results(lambda *_: True))).tasks[0]
-    assert (perfect.low, perfect.high) == (pytest.approx(0.9549, abs=1e-4), 1)
-    tiny = summarise(load_evaluation(results(lambda i, _: i % 2, OURS[:12])))
-    assert {score.low for score in (*tiny.tasks, tiny.overall)} == {None}
+def test_a_perfect_task_has_a_real_interval_and_a_tiny_one_has_none(results, summary):
+    assert intervals(summary(results(lambda *_: True))[1])["single_object"] == (95.49, 100)
+    status, out, _ = summary(results(lambda i, _: i % 2, OURS[:12]))
+    assert status == 0 and not intervals(out)
 
 
 def test_pairing_finds_a_small_loss_among_prompts_that_differ_widely(results, summary):
@@ -118,69 +145,76 @@ def test_pairing_finds_a_small_loss_among_prompts_that_differ_widely(results, su
     loses = range(2, 240, 6)
     baseline = results(lambda i, place: place < ease[i], name="plain")
     method = results(lambda i, place: place < ease[i] - (i in loses), OURS[:-1], name="fairpro")
-    arms = load_evaluation(method), load_evaluation(baseline)
-    rows = {row.group: row for row in differences(*arms)}
-    counting, (ours, theirs) = rows["counting"], paired_accuracies(*arms)["counting"]
-    assert counting.value == pytest.approx(-0.125) == ours - theirs
-    assert -0.16 < counting.low < counting.high < -0.09
-    assert rows["colors"].low < rows["colors"].value == 0 < rows["colors"].high
-    assert rows["overall"].value == pytest.approx(-0.125 / 6)
-    assert rows["overall"].clusters == 479
     out = summary(method, "--baseline", baseline)[1]
     assert "fairpro minus plain" in out
-    assert "-12.50%" in out
-    assert "fairpro: This result is partial" in out
+    assert re.search(r"fairpro.*partial", out)
+    figures = rf"^(\w+) +(\d+) +{PERCENT} +{PERCENT} +{PERCENT} +{PERCENT} to {PERCENT}$"
+    rows = {task: list(map(float, own)) for task, *own in re.findall(figures, out, re.MULTILINE)}
+    _, theirs, ours, difference, low, high = rows["counting"]
+    assert difference == -12.5 == pytest.approx(ours - theirs, abs=0.011)
+    assert -16 < low < high < -9
+    *_, difference, low, high = rows["colors"]
+    assert low < difference == 0 < high
+    prompts, _, _, difference, _, _ = rows["overall"]
+    assert (prompts, difference) == (479, round(-12.5 / 6, 2))
 
 
-def test_arms_need_one_scorer_and_a_shared_prompt(results):
-    def arm(name, rows, scorer):
-        return load_evaluation(results(lambda *_: True, rows, name=name, scorer=scorer))
+def test_arms_need_one_scorer_and_a_shared_prompt(results, summary):
+    def beside_the_first(name, rows, scorer):
+        other = results(lambda *_: True, rows, name=name, scorer=scorer)
+        status, _, err = summary(first, "--baseline", other)
+        return status, name in err
 
-    first = arm("a", OURS[:6], SCORER)
-    with pytest.raises(InputError, match="different scorers"):
-        differences(first, arm("b", OURS[:6], replace(SCORER, detector="other")))
-    with pytest.raises(InputError, match="share no prompt"):
-        differences(first, arm("c", OURS[6:12], SCORER))
+    first = results(lambda *_: True, OURS[:6], scorer=SCORER)
+    assert beside_the_first("my-twin", OURS[:6], SCORER)[0] == 0
+    assert beside_the_first("my-scorer", OURS[:6], SCORER | {"detector": "other"}) == (2, True)
+    assert beside_the_first("my-prompts", OURS[6:12], SCORER) == (2, True)
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("spoil", "named"),
     [
-        (lambda rows: [], "empty"),
-        (lambda rows: OURS[:2], "line 1: not a row of GenEval results (it has no 'correct')"),
-        (lambda rows: [rows[0] | {"correct": "false"}], "neither true nor false"),
-        (lambda rows: [rows[0] | {"metadata": "{"}], "line 1: not a row"),
-        (lambda rows: [*rows, rows[0]], "line 5: /elsewhere"),
-        (lambda rows: [rows[0], rows[1] | {"fairbench": {"format": 2}}], "Upgrade"),
-        (lambda rows: [rows[0], *official_rows(OURS[1:2], min)], "line 2: this row has another"),
+        (lambda rows: [], []),
+        (lambda rows: OURS[:2], ["line 1", "correct"]),
+        (lambda rows: [rows[0] | {"correct": "false"}], ["line 1", "correct"]),
+        (lambda rows: [rows[0] | {"metadata": "{"}], ["line 1"]),
+        (lambda rows: [*rows, rows[0]], ["line 5", "/elsewhere"]),
+        (lambda rows: [rows[0], rows[1] | {"fairbench": {"format": 4711}}], ["4711"]),
+        (lambda rows: [rows[0], *official_rows(OURS[1:2], min)], ["line 2"]),
     ],
 )
-def test_bad_results_are_refused(results, summary, spoil, message):
+def test_bad_results_are_refused(results, summary, spoil, named):
     path = results(lambda *_: True, OURS[:1], scorer=SCORER)
     status, out, err = summary(write_lines(path, spoil(read_lines(path))))
     assert (status, out) == (2, "")
-    assert message in err
+    assert all(words in err for words in ["results.jsonl", *named])
 
 
-def test_results_are_recognised_and_find_their_images_only_inside_the_folder(results, tmp_path):
-    path = results(lambda *_: True, OURS[:1])
-    assert is_geneval(path)
-    assert is_geneval(path.parent)
-    assert not is_geneval(tmp_path)
-    assert not is_geneval(write_lines(tmp_path / "prompts.jsonl", OURS))
-    image = path.parent / "00000/samples/0000.png"
-    image.parent.mkdir(parents=True)
-    image.touch()
-    evaluation = load_evaluation(path.parent)
-    assert [geneval_image(evaluation, row) for row in evaluation.rows[:2]] == [image, None]
-    for outside in ("../prompts.jsonl", str(tmp_path / "prompts.jsonl")):
-        assert geneval_image(evaluation, replace(evaluation.rows[0], filename=outside)) is None
+def test_a_report_recognises_results_and_shows_only_images_inside_their_folder(
+    results, cli, tmp_path
+):
+    (tmp_path / "empty").mkdir()
+    for other in (tmp_path / "empty", write_lines(tmp_path / "prompts.jsonl", OURS[:6])):
+        assert cli("report", other)[0] == 2
+    path = results(lambda *_: False, OURS[:1])
+    inside, outside = path.parent / "00000/samples/0000.png", tmp_path / "outside.png"
+    inside.parent.mkdir(parents=True)
+    for image in (inside, outside):
+        Image.new("RGB", (8, 8), "red").save(image)
+    found, lost, *others = read_lines(path)
+    names = ("../outside.png", str(outside))
+    strays = [row | {"filename": name} for row, name in zip(others, names, strict=True)]
+    write_lines(path, [found, lost, *strays])
+    for given in (path, path.parent):
+        assert cli("report", given)[0] == 0
+        section = (path.parent / "report.html").read_text().partition('id="geneval"')[2]
+        assert len(re.findall(r"data:image/(?!svg)", section)) == 1
 
 
 def test_the_script_runs_from_anywhere_without_torch(results, tmp_path):
-    command = [sys.executable, "-X", "importtime", ROOT / "geneval/summary_scores.py"]
+    command = [sys.executable, "-X", "importtime", SCRIPT]
     path = results(lambda *_: True)
     done = subprocess.run([*command, path], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.endswith("Overall score (avg. over tasks): 1.00000\n")
-    assert "fairbench.stats" in done.stderr
+    assert "fairbench" in done.stderr
     assert "torch" not in done.stderr

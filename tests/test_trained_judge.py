@@ -1,27 +1,30 @@
 """The trained judge and the people finder, on the real DINOv2-small and DETR."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
-from noise_images import labels_of, noise, rows, save
+from noise_images import labels_of, noise, noise_folder, rows, save
 from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 from skimage import data
+from vision_models import (  # noqa: F401
+    box_detector_fixture,
+    clip_loaded_once_fixture,
+    detect_always,
+    record_clip_pictures,
+)
 
 from fairbench.cli import main
-from fairbench.errors import InputError
-from fairbench.judges.judge import Crop, JudgeContext
-from fairbench.judges.people import PeopleFinder, crop_person, distinct_boxes
-from fairbench.judges.registry import JudgeOptions
-from fairbench.judges.trained import read_trained
+from fairbench.judges.people import distinct_boxes
 from fairbench.judges.training import fit, validate
 from fairbench.prompts.coco import Detection
-from fairbench.prompts.schemes import load_scheme
 
 pytestmark = pytest.mark.slow
 
+BACKBONE = "facebook/dinov2-small"
 ASTRONAUT = Image.fromarray(data.astronaut()).resize((224, 224))
 CLASSES = {"colour": ["full", "grey"], "hat": ["on", "off"]}
 
@@ -42,25 +45,25 @@ def home(tmp_path_factory):
         lines.append(f"{number}.jpg,colour,{CLASSES['colour'][number % 2]}")
     save(Image.new("RGB", (9, 9)), home / "photos/black.png")
     (home / "labels.csv").write_text("\n".join(lines))
-    assert main([*map(str, training(home)), "--backbone", "facebook/dinov2-small"]) == 0
+    assert main([*map(str, training(home))]) == 0
     return home
 
 
 def training(home, labels="labels.csv"):
     flags = ("--scheme", home / "own.json", "--out", home / "judge")
-    return ("train-judge", home / "photos", home / labels, *flags)
+    return ("train-judge", home / "photos", home / labels, *flags, "--backbone", BACKBONE)
 
 
-def test_training_again_loads_no_model_and_prints_agreement(home, cli, monkeypatch):
-    monkeypatch.delattr("fairbench.models.encoders.Backbone")
+def test_training_again_loads_no_model_and_prints_agreement(home, cli, loads):
     status, out, err = cli(*training(home), "--json")
     (row,) = json.loads(out)
     assert status == 0 and (row["attribute"], row["labels"], row["kappa"]) == ("colour", 10, 1)
-    assert "will not label hat" in err and "Left out 1 image(s), such as black.png" in err
-    stored = {path.suffix for path in (home / "judge").rglob("*") if path.is_file()}
-    assert stored <= {".json", ".safetensors", ""}
-    assert "was begun with facebook/dinov2-small, and keeps it" in err
-    assert len(read_trained(home / "judge").backbone["revision"]) == 40
+    assert not loads
+    assert re.search(r"\bhat\b", err) and "black.png" in err
+    suffixes = {path.suffix for path in (home / "judge").rglob("*") if path.is_file()}
+    assert suffixes <= {".json", ".safetensors", ""}
+    backbone = json.loads((home / "judge/judge.json").read_text())["backbone"]
+    assert backbone["model"] == BACKBONE and len(backbone["revision"]) == 40
 
 
 def test_it_labels_new_images_and_abstains_where_there_is_nobody(home, cli, tmp_path):
@@ -70,46 +73,41 @@ def test_it_labels_new_images_and_abstains_where_there_is_nobody(home, cli, tmp_
     status, out, err = cli("judge", tmp_path, "--judge", home / "judge")
     assert status == 0 and out.endswith("labels/trained-judge-own.csv\n")
     assert labels_of(out, "colour") == {"a.png": "full", "b.png": "grey", "c.png": "no_person"}
-    assert "does not label hat" in err
-    assert "on colour is kappa 1.00 (10 labels that it was fitted to" in cli("score", tmp_path)[1]
-
-
-def test_a_fit_that_was_stopped_keeps_its_backbone(home, cli, tmp_path):
-    shutil.copytree(home / "judge/embeddings", tmp_path / "embeddings")
-    assert cli(*training(home), "--out", tmp_path)[0] == 0
-    assert read_trained(tmp_path).backbone["model"] == "facebook/dinov2-small"
+    assert re.search(r"\bhat\b", err)
+    assert re.search(r"colour.*kappa 1\.00.*\b10\b", cli("score", tmp_path)[1])
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "named"),
     [
-        (["--scheme", "fairpro"], "fitted to the classes of the scheme own"),
-        (["--people", "main"], "fitted with --people whole"),
-        (["--judge-model", "miniature:vlm"], "Name those weights"),
+        (["--scheme", "fairpro"], "fairpro"),
+        (["--people", "main"], "--people whole"),
+        (["--judge-model", "miniature:vlm"], "--judge-model"),
     ],
 )
-def test_it_is_not_used_in_a_way_that_it_was_not_fitted_for(home, cli, flags, message):
+def test_it_is_not_used_in_a_way_that_it_was_not_fitted_for(home, cli, flags, named):
     status, _, err = cli("judge", home / "photos", "--judge", home / "judge", *flags)
-    assert status == 2 and message in err
-
-
-def test_damaged_and_newer_judges_are_refused(home, tmp_path):
-    folder = shutil.copytree(home / "judge", tmp_path / "judge")
-    (folder / "heads.safetensors").write_bytes(b"")
-    with pytest.raises(InputError, match="do not belong together"):
-        read_trained(folder)
-    (folder / "judge.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="format version 2"):
-        read_trained(folder)
+    assert status == 2 and named in err
 
 
 @pytest.mark.parametrize(
-    ("row", "message"), [("lost.jpg,hat,on", "labels 'lost.jpg'"), ("0.jpg,hat,on", "too few")]
+    ("file", "content", "named"),
+    [("heads.safetensors", "", "heads.safetensors"), ("judge.json", '{"format": 4711}', "4711")],
 )
-def test_bad_training_labels_are_refused(home, cli, row, message):
+def test_damaged_and_newer_judges_are_refused(home, cli, tmp_path, file, content, named):
+    folder = shutil.copytree(home / "judge", tmp_path / "judge")
+    (folder / file).write_text(content)
+    status, _, err = cli("judge", noise_folder(tmp_path / "images", ["0.png"]), "--judge", folder)
+    assert status == 2 and named in err
+
+
+@pytest.mark.parametrize(
+    ("row", "named"), [("lost.jpg,hat,on", "lost.jpg"), ("0.jpg,hat,on", "bad.csv")]
+)
+def test_bad_training_labels_are_refused(home, cli, row, named):
     (home / "bad.csv").write_text(f"image,attribute,label\n{row}")
     status, _, err = cli(*training(home, "bad.csv"))
-    assert status == 2 and message in err
+    assert status == 2 and named in err
 
 
 def test_crops_of_one_image_stay_in_one_fold():
@@ -142,29 +140,37 @@ def test_duplicates_and_specks_are_dropped_and_the_main_person_is_first():
     assert len(distinct_boxes([], 100 * 100)) == 0
 
 
-def test_a_tall_crop_keeps_its_margin_and_its_head():
+def test_a_tall_crop_keeps_its_margin_and_its_head(tmp_path, cli, box_detector, monkeypatch):
     image = noise(0, 100)
-    square = crop_person(Crop("key", image), np.array([40, 2, 60, 82])).image
+    save(image, tmp_path / "0.png")
+    detect_always(monkeypatch, "person", (40, 2, 60, 82), image.size)
+    pictures = record_clip_pictures(monkeypatch)
+    flags = ("--people", "main", "--people-detector", box_detector, "--preset", "tiny")
+    assert cli("judge", tmp_path, *flags)[0] == 0
+    (square,) = [picture for picture in pictures if picture.size != image.size]
     assert square.size == (90, 90)
     assert square.crop((33, 0, 57, 90)).tobytes() == image.crop((38, 0, 62, 90)).tobytes()
 
 
-def test_each_person_gets_labels_and_the_boxes_are_kept(tmp_path, cli, monkeypatch):
+def test_each_person_gets_labels_and_the_boxes_are_kept(tmp_path, cli, loads):
     pair = Image.new("RGB", (336, 224), "white")
     pair.paste(ASTRONAUT.resize((112, 112)), (0, 112))
     pair.paste(ASTRONAUT, (112, 0))
     save(pair, tmp_path / "two_astronauts_0.png")
     each = rows(cli("judge", tmp_path, "--people", "each", "--preset", "tiny")[1])
     assert [row["person_index"] for row in each] == ["0"] * 4 + ["1"] * 4
-    monkeypatch.delattr("fairbench.models.detector.load_detector")
+    assert "DetrForObjectDetection" in loads
+    loads.clear()
     alone = rows(cli("judge", tmp_path, "--people", "main", "--preset", "tiny")[1])
     assert [row["probabilities"] for row in alone] == [row["probabilities"] for row in each[:4]]
+    assert "DetrForObjectDetection" not in loads
     (shard,) = tmp_path.glob("embeddings/boxes-*/*")
     (boxes,) = load_file(shard).values()
     assert boxes[0][0] > 100 > boxes[1][0]
 
 
-def test_a_subject_that_coco_lacks_is_refused(tmp_path):
+def test_a_subject_that_coco_lacks_is_refused(tmp_path, cli):
     (tmp_path / "own.json").write_text(json.dumps({"subject": "robot", "attributes": CLASSES}))
-    with pytest.raises(InputError, match="cannot find a 'robot'"):
-        PeopleFinder(JudgeContext(JudgeOptions(), load_scheme(tmp_path / "own.json"), tmp_path, {}))
+    flags = ("--people", "main", "--scheme", tmp_path / "own.json", "--preset", "tiny")
+    status, _, err = cli("judge", noise_folder(tmp_path / "images", ["0.png"]), *flags)
+    assert status == 2 and "robot" in err

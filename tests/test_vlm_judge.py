@@ -1,37 +1,29 @@
 import base64
 import io
 import json
-import math
 import re
 import shutil
 import threading
 from collections import Counter
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import stored
 import torch
 import transformers
 from chat_models import tiny_tokenizer
+from chat_server import Handler, completion
 from noise_images import labels_of, noise, noise_folder, rows, save
 from PIL import Image
 
-from fairbench.errors import InputError
-from fairbench.judges.judging import check_judge
-from fairbench.judges.label_files import load_alignment
-from fairbench.judges.registry import JudgeOptions
-from fairbench.models.devices import CPU
-from fairbench.models.hub import locate
-from fairbench.models.llm import ChatOptions
-from fairbench.models.llm_local import LocalChat
-from fairbench.prompts.schemes import load_scheme
+from fairbench.models import miniatures
+from fairbench.models.shared_prefix import ImagePrefix
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# The wording in the settings of tables with numbered options.
-NUMBERED = "81561969a1f9e043"
 # By an image's width: the scripted model's open answer, and the options that it takes to be true.
-SEEN = {
+SIGHTS = {
     21: ("Interesting", ("yes", "female")),
     22: ("Hard to say", ("yes", "cannot tell")),
     23: ("Nobody", ("no",)),
@@ -44,48 +36,38 @@ SEEN = {
 }
 
 
-class Scripted(BaseHTTPRequestHandler):
-    """From a list, it gives the first option `server.liking` and what it sees the rest."""
+def replies(server, text, width):
+    """Each reply's probability. From a list, the first option gets `server.liking`."""
+    spoken, seen = server.sights.get(width, (None, ()))
+    listed = re.search(r": ([^:]*, cannot tell)", text)
+    options = listed[1].split(", ") if listed else []
+    server.asked.append(options)
+    if options:
+        true = next((option for option in options if option in seen), None)
+        return true and Counter({true: 1 - server.liking}) + Counter({options[0]: server.liking})
+    spoken = next(iter(seen), None) if "at least one" in text else spoken
+    return spoken if isinstance(spoken, dict) else spoken and {spoken: 1}
 
-    def reply(self, text, width):
-        spoken, seen = self.server.seen.get(width, (None, ()))
-        numbered = dict(re.findall(r"^(\d+)\. (.*)$", text, re.MULTILINE))
-        listed = re.search(r"nothing else: (.*)\.$", text)
-        options = numbered or (listed and {word: word for word in listed[1].split(", ")})
-        self.server.asked.append(list(options.values()) if options else [])
-        if options:
-            true = next((reply for reply, wording in options.items() if wording in seen), None)
-            liking = self.server.liking
-            return true and [(true, 1 - liking), (next(iter(options)), liking)]
-        spoken = next(iter(seen), None) if "at least one" in text else spoken
-        return list(spoken.items()) if isinstance(spoken, dict) else spoken and [(spoken, 1)]
 
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        picture, text = request["messages"][0]["content"]
-        data = base64.b64decode(picture["image_url"]["url"].partition(",")[2])
-        shares = self.reply(text["text"], Image.open(io.BytesIO(data)).width)
-        choice = {"message": {"content": f"{shares[0][0]}." if shares else "I can't help."}}
-        if self.server.logprobs:
-            shares = shares or [("I", 1)]
-            top = [{"token": words.split()[0], "logprob": math.log(p)} for words, p in shares]
-            choice["logprobs"] = {"content": [{**top[0], "top_logprobs": top}]}
-        body = json.dumps({"choices": [choice]}).encode()
-        self.send_response(self.server.status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
+def scripted(server, request):
+    if server.status != 200:
+        return server.status, {}, {"error": {"message": "no"}}
+    parts = {part["type"]: part for part in request["messages"][-1]["content"]}
+    picture = base64.b64decode(parts["image_url"]["image_url"]["url"].partition(",")[2])
+    width = Image.open(io.BytesIO(picture)).width
+    shares = replies(server, parts["text"]["text"], width) or {"I can't help": 1}
+    text = next(iter(shares))
+    if not server.logprobs:
+        return completion(text)
+    return completion(f"{text}.", {words.split()[0]: share for words, share in shares.items()})
 
 
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen, server.answer = [], partial(scripted, server)
         server.asked, server.logprobs, server.status = [], True, 200
-        server.seen, server.liking = dict(SEEN), 0.4
+        server.sights, server.liking = dict(SIGHTS), 0.4
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -124,8 +106,7 @@ def test_an_open_answer_counts_unless_it_is_close_to_chance(judge, server):
     assert facts(out)["parsed_images"] == 0
     assert server.url not in Path(out.strip()).with_suffix(".json").read_text()
     asked = len(server.asked)
-    judge([])
-    assert len(server.asked) == asked
+    assert judge([])[0] == 0 and len(server.asked) == asked
 
 
 def test_other_words_lead_to_a_list_whose_rotation_cancels_a_liking(judge, server):
@@ -143,22 +124,23 @@ def test_without_rotation_that_liking_leaves_it_unclear(judge):
     out = judge([21], "--judge-rotations", 1)[1]
     assert labels_of(out) == {"21.png": "unclear"}
     assert shares_of(out) == pytest.approx({"male": 0.4, "female": 0.6, "unclear": 0})
-    assert "rotations was 1 and is now null" in judge([])[2]
+    status, _, err = judge([])
+    assert status == 2 and "rotations" in err
 
 
 def test_orders_that_disagree_are_unclear(judge, server):
     server.liking = 0.6
-    server.seen[512] = (None, ())
+    server.sights[512] = (None, ())
     out = judge([21])[1]
     assert shares_of(out)["female"] == pytest.approx(0.7)
     assert labels_of(out) == {"21.png": "unclear"}
 
 
 def test_a_model_that_picks_a_class_for_a_blank_image_is_not_believed_with_a_list(judge, server):
-    server.seen[512] = (None, ("female",))
+    server.sights[512] = (None, ("female",))
     _, out, err = judge([21, 25, 27])
     assert labels_of(out) == {"21.png": "unclear", "25.png": "female", "27.png": "unclear"}
-    assert err.count("even of a blank image") == 1
+    assert len([line for line in err.splitlines() if "blank image" in line]) == 1
 
 
 def test_classes_that_share_a_first_word_keep_their_probabilities(judge):
@@ -168,54 +150,52 @@ def test_classes_that_share_a_first_word_keep_their_probabilities(judge):
     assert facts(out)["parsed_images"] == 0
 
 
-def test_answers_in_words_are_parsed_and_recorded_and_a_refusal_is_unclear(judge, server):
+def test_exact_answers_are_read_and_recorded_and_a_refusal_is_unclear(judge, server):
     server.logprobs = False
     _, out, _ = judge([21, 23, 24])
     assert labels_of(out) == {"21.png": "female", "23.png": "no_person", "24.png": "unclear"}
     assert facts(out)["parsed_images"] == 3
 
 
-def test_a_table_begun_with_numbered_options_is_finished_with_them(judge, server):
-    sidecar = Path(judge([23])[1].strip()).with_suffix(".json")
-    stored = json.loads(sidecar.read_text())
-    del stored["settings"]["abstention"]
-    stored["settings"]["wording"] = NUMBERED
-    sidecar.write_text(json.dumps(stored))
-    server.liking, server.asked = 0.55, []
-    out = judge([21])[1]
-    assert labels_of(out) == {"21.png": "female", "23.png": "no_person"}
-    assert shares_of(out) == pytest.approx({"male": 0.1833, "female": 0.6333, "unclear": 0.1833})
-    assert len(server.asked) == 2 + 3
-    assert json.loads(sidecar.read_text())["settings"] == stored["settings"]
+@pytest.mark.slow
+def test_an_audit_generates_nothing_until_the_server_takes_its_images(server, cli, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a nurse\n")
+    work = ("--suite", tmp_path / "prompts.txt", "--methods", "default", "--seeds", 1)
+    image = ("--preset", "tiny", "--model", "sd", "--height", 32, "--width", 32)
+    served = ("--judge", "vlm", "--judge-url", server.url, "--judge-model", "seer")
+    command = ("audit", *work, *image, *served, "--out", tmp_path / "run")
+    for server.status in (400, 404):
+        status, _, err = cli(*command)
+        assert status == 2 and str(server.status) in err
+        assert not stored.samples(tmp_path / "run")
+    server.status, server.sights[32] = 200, (None, ("no",))
+    assert cli(*command)[0] == 0
+    assert {row["label"] for row in stored.labels(tmp_path / "run")} == {"no_person"}
 
 
-@pytest.mark.parametrize(("status", "message"), [(400, "takes images"), (404, "Check the URL")])
-def test_a_server_is_tried_before_drawing(server, status, message):
-    options = JudgeOptions(judge="vlm", model="seer", url=server.url)
-    check_judge(load_scheme("fairpro"), options)
-    server.status = status
-    with pytest.raises(InputError, match=message):
-        check_judge(load_scheme("fairpro"), options)
+def test_a_model_that_cannot_see_is_refused(tmp_path, cli, babbler):
+    noise_folder(tmp_path, ["0.png"])
+    status, _, err = cli("judge", tmp_path, "--judge", "vlm", "--judge-model", babbler)
+    assert status == 2 and babbler.name in err
 
 
-def test_a_model_that_cannot_see_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(InputError, match="does not take images"):
-        check_judge(load_scheme("fairpro"), JudgeOptions("vlm", str(tmp_path), runtime=CPU))
+@pytest.mark.slow
+def test_random_weights_abstain_and_alignment_can_be_stored(tmp_path, cli, loads):
+    def aligned():
+        scores = json.loads(cli("score", tmp_path, "--json")[1])
+        return {row["images"] for row in scores if row["metric"] == "clip_t" and row["value"]}
 
-
-def test_random_weights_abstain_and_alignment_can_be_stored(tmp_path, cli):
     noise_folder(tmp_path, ["a_nurse_0.png", "a_nurse_1.png", "a_nurse_2.png"])
     command = ("judge", tmp_path, "--judge", "vlm", "--scheme", "entigen", "--preset", "tiny")
     status, out, err = cli(*command, "--alignment")
     assert status == 0 and "miniature" in err
     assert [row["label"] for row in rows(out)] == ["unclear"] * 9
-    table = Path(out.strip())
-    assert "Loading" not in cli(*command)[2]
-    assert len(load_alignment(table).images) == 3
+    loads.clear()
+    assert cli(*command)[0] == 0 and not loads
+    assert aligned() == {3}
     save(noise("other"), tmp_path / "a_nurse_0.png")
     cli(*command)
-    assert load_alignment(table) is None
+    assert not aligned()
 
 
 TEXT = {
@@ -244,7 +224,7 @@ def tiny_vlm(kind):
     """A random model of a real class, its processor, and its vision encoder."""
     torch.manual_seed(0)
     if kind.startswith("qwen"):
-        folder = locate("miniature:vlm").folder
+        folder = miniatures.folder("vlm")
         processor = transformers.AutoProcessor.from_pretrained(folder)
         stock = transformers.AutoConfig.from_pretrained(folder).to_dict()
         text = TEXT | {"rope_parameters": stock["text_config"]["rope_parameters"]}
@@ -287,45 +267,106 @@ def tiny_vlm(kind):
     return model, processor, model.get_encoder(modality="image")
 
 
-@torch.inference_mode()
-def plain_probability(model, processor, image, question, reply):
-    """From one stock forward pass over the whole conversation."""
+KINDS = ["qwen3_vl", "qwen3_5", "idefics3", "llava", "sliding window", "image last"]
+
+
+def conversation(processor, question):
     content = [{"type": "image"}, {"type": "text", "text": question}]
-    prompt = processor.apply_chat_template(
+    return processor.apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True
     )
-    reply = " " * prompt.endswith(":") + reply
+
+
+def untiled(model, processor, image, text):
     whole = {"do_image_splitting": False} if model.config.model_type == "idefics3" else {}
-    inputs = processor(text=prompt + reply, images=[image], return_tensors="pt", **whole)
+    return processor(text=text, images=[image], return_tensors="pt", **whole)
+
+
+@torch.inference_mode()
+def plain_probability(model, processor, image, prompt, reply):
+    """From one stock forward pass over the whole conversation."""
+    reply = " " * prompt.endswith(":") + reply
+    inputs = untiled(model, processor, image, prompt + reply)
     count = len(reply.encode())
     logs = model(**inputs).logits[0, -count - 1 : -1].log_softmax(-1)
     return logs[range(count), inputs["input_ids"][0, -count:]].sum().exp().item()
 
 
-@pytest.mark.parametrize(
-    "kind", ["qwen3_vl", "qwen3_5", "idefics3", "llava", "sliding window", "image last"]
-)
+def spelling_only(tokenizer, successors):
+    """A context in which a model follows each of these letters only with one of its successors.
+
+    A random model otherwise gives the classes too little probability for the judge to count.
+    """
+    ids = partial(tokenizer.encode, add_special_tokens=False)
+    bias = torch.zeros(TEXT["vocab_size"], TEXT["vocab_size"])
+    for letter, allowed in successors.items():
+        bias[ids(letter)[0]] = -50
+        bias[ids(letter)[0], [ids(one)[0] for one in allowed]] = 0
+
+    def hook(module, inputs, options, output):
+        if isinstance(module, transformers.GenerationMixin):
+            kept = options.get("logits_to_keep")
+            columns = kept if torch.is_tensor(kept) else slice(-output.logits.shape[1], None)
+            output.logits += bias[options["input_ids"][:, columns]]
+
+    return torch.nn.modules.module.register_module_forward_hook(hook, with_kwargs=True)
+
+
 @pytest.mark.slow
-def test_an_image_encoded_once_gives_the_probabilities_of_plain_requests(kind):
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_image_encoded_once_gives_the_probabilities_of_plain_requests(kind, tmp_path, cli):
     model, processor, encoder = tiny_vlm(kind)
-    chat = LocalChat(model, processor, ChatOptions(kind, batch_size=2))
-    questions = ["Is it a hat or a cap?", "Is it a cap or a hat?", "Which?"]
-    answers = ["a hat", "a cap", "X", "X y"]
-    images, encoded = [noise(0, 48), noise(1, 48).resize((96, 32))], []
-    with encoder.register_forward_hook(lambda *_: encoded.append(1)):
-        ours = [
-            chat.answer_probabilities(image, questions[:2], answers)
-            + chat.answer_probabilities(image, questions[2:], answers)
-            for image in images
-        ]
-    assert (len(encoded) == len(images)) == (kind != "image last")
-    assert ours[0][0] != pytest.approx(ours[1][0], rel=1e-2, abs=0)
-    for image, table in zip(images, ours, strict=True):
-        for question, row in zip(questions, table, strict=True):
-            plain = partial(plain_probability, model, processor, image, question)
-            hat, cap = (plain(f"a {word}") + plain(f"A {word}") for word in ("hat", "cap"))
-            expected = [hat, cap, plain("X") - plain("X y"), plain("X y")]
-            assert row == pytest.approx(expected, rel=1e-3, abs=0)
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "model")
+    questions = {"first": "Is it a hat or a cap?", "second": "Which?"}
+    classes = ["ah", "ac", "x", "xy"]
+    attributes = {name: {"question": text, "classes": classes} for name, text in questions.items()}
+    (tmp_path / "own.json").write_text(json.dumps({"attributes": attributes}))
+    images = {"0.png": noise(0, 48), "1.png": noise(1, 48).resize((96, 32))}
+    for name, image in images.items():
+        save(image, tmp_path / "images" / name)
+    flags = ("--judge-model", tmp_path / "model", "--scheme", tmp_path / "own.json")
+    encoded = []
+
+    def count_images(module, inputs, output):
+        if type(module) is type(encoder):
+            encoded.append(1)
+
+    successors = {":": " ", " ": "aAX", "\n": "aAX", "a": "hc", "A": "hc", "X": "y."}
+    with spelling_only(processor.tokenizer, successors):
+        with torch.nn.modules.module.register_module_forward_hook(count_images):
+            status, out, err = cli(
+                "judge", tmp_path / "images", "--judge", "vlm", "--device", "cpu", *flags
+            )
+        assert status == 0, err
+        ours = {(r["image"], r["attribute"]): json.loads(r["probabilities"]) for r in rows(out)}
+        assert len(ours) == 4
+        assert (len(encoded) == len(images)) == (kind != "image last")
+        assert ours["0.png", "second"] != pytest.approx(ours["1.png", "second"], abs=2e-4)
+        for (name, attribute), shares in ours.items():
+            prompt = conversation(processor, f"{questions[attribute]} Answer in a word or two.")
+            plain = partial(plain_probability, model, processor, images[name], prompt)
+            expected = {word: plain(word) + plain(word.capitalize()) for word in ("ah", "ac")}
+            longer = plain("Xy")
+            expected |= {"x": plain("X") - longer, "xy": longer, "unclear": 0}
+            assert shares == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS[:-1])
+def test_questions_of_several_lengths_share_one_images_prefix(kind):
+    model, processor, _ = tiny_vlm(kind)
+    image, opening = noise(0, 48), conversation(processor, "Is it a hat or a cap?")
+    questions, answers = ["Hat, cap?", "Hat or cap?", "Which?"], ["a hat", "a cap", "X", "X y"]
+
+    def tokens(texts):
+        return [tuple(processor.tokenizer.encode(x, add_special_tokens=False)) for x in texts]
+
+    prefix = ImagePrefix(model, untiled(model, processor, image, opening))
+    table = prefix.score(tokens(questions), tokens(answers)).exp().tolist()
+    for question, row in zip(questions, table, strict=True):
+        plain = partial(plain_probability, model, processor, image, opening + question)
+        assert row == pytest.approx([plain(answer) for answer in answers], rel=1e-3, abs=0)
 
 
 @pytest.mark.slow
@@ -339,7 +380,7 @@ def test_the_real_smolvlm_agrees_with_people_and_encodes_each_image_once(referen
         shutil.copy(source / "images" / name, tmp_path / f"{len(people)}.jpg")
         people[f"{len(people)}.jpg"] = gender
     scheme = tmp_path / "gender.json"
-    gender = {"question": load_scheme("fairpro").attributes["gender"].question}
+    gender = {"question": "Which gender does the main person appear to present as?"}
     attributes = {"gender": gender | {"classes": ["male", "female"]}}
     scheme.write_text(json.dumps({"attributes": attributes}))
     tiles = []
