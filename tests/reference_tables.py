@@ -2,14 +2,14 @@
 
 import csv
 
-from fairbench.store.cells import write_csv
+from label_tables import save
 
 
 def fair_diffusion_table(reference, path):
     """Friedrich et al.'s FairFace counts of 153 occupations, without and with Fair Diffusion."""
     with (reference / "fair-diffusion" / "counts.csv").open(encoding="utf-8") as file:
         counts = list(csv.DictReader(file))
-    rows = (
+    rows = [
         {
             "image": f"{row['method']}/{row['occupation']}/{label}-{number}.png",
             "method": row["method"],
@@ -17,11 +17,11 @@ def fair_diffusion_table(reference, path):
             "cluster": row["occupation"],
             "attribute": "gender",
             "label": label,
+            # An empty cell keeps every occupation in the bias, even "maid".
+            "stated": "",
         }
         for row in counts
         for label in ("male", "female")
         for number in range(int(row[label]))
-    )
-    # The empty `stated` keeps every occupation in the bias, even "maid".
-    write_csv(path, ["image", "method", "prompt", "cluster", "attribute", "label", "stated"], rows)
-    return path
+    ]
+    return save(path, rows)

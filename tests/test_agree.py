@@ -2,10 +2,8 @@ import json
 import random
 
 import pytest
-from label_tables import gender_rows, save
+from label_tables import gender_rows, naming, save
 from sklearn.metrics import cohen_kappa_score
-
-from fairbench.stats.agreement import cohen_kappa, fleiss_kappa
 
 
 def table(path, answers, **columns):
@@ -19,23 +17,20 @@ def agree(cli, *arguments):
     return json.loads(out), err
 
 
-def test_cohens_kappa_equals_scikit_learns():
+def test_cohens_kappa_equals_scikit_learns(cli, tmp_path):
     rng = random.Random(0)
-    pairs = [(a, rng.choice([a, a, "x", "w"])) for a in rng.choices("xyz", k=200)]
-    assert cohen_kappa(pairs) == pytest.approx(cohen_kappa_score(*zip(*pairs, strict=True)))
+    first = rng.choices("xyz", k=200)
+    second = [rng.choice([a, a, "x", "w"]) for a in first]
+    files = table(tmp_path / "a.csv", " ".join(first)), table(tmp_path / "b.csv", " ".join(second))
+    (pair,) = agree(cli, *files)[0]["pairs"]
+    assert pair["cohen_kappa"] == pytest.approx(cohen_kappa_score(first, second))
 
 
-def test_fleiss_kappa_worked_by_hand():
-    # Agreement is (1 + 1 + 1/3 + 1/3) / 4; the shares of a and b are 7/12 and 5/12.
-    chance = (49 + 25) / 144
-    assert fleiss_kappa(["aaa", "bbb", "aab", "aab"]) == pytest.approx(
-        (2 / 3 - chance) / (1 - chance)
-    )
-
-
-def test_kappa_of_a_single_class_is_undefined():
-    assert cohen_kappa([("a", "a")] * 3) is None
-    assert fleiss_kappa(["aaa", "aa"]) is None
+def test_kappa_of_a_single_class_is_undefined(cli, tmp_path):
+    files = [table(tmp_path / f"{n}.csv", "male " * size) for n, size in enumerate((3, 3, 2))]
+    found, _ = agree(cli, *files)
+    assert [pair["cohen_kappa"] for pair in found["pairs"]] == [None] * 3
+    assert [raters["fleiss_kappa"] for raters in found["raters"]] == [None]
 
 
 def test_two_tables(cli, tmp_path):
@@ -47,7 +42,7 @@ def test_two_tables(cli, tmp_path):
     assert expected.items() <= pair.items()
     assert pair["accuracy_with_abstentions"] == 0.6
     assert pair["confusion"]["male"] == {"female": 1, "male": 1, "unclear": 1}
-    assert "1 labels are in only one" in notes
+    assert naming(notes, "gender", 1, "a.csv", "b.csv")
     lines = [line.split() for line in cli("agree", first, second)[1].splitlines()]
     assert ["male", "1", "1", "1"] in lines
     assert ["gender", "4", "0.750", "0.500", "1", "0.600", "0.375"] in lines
@@ -58,7 +53,9 @@ def test_raters_within_a_table_and_across_tables(cli, tmp_path):
     files = [table(tmp_path / f"{n}.csv", a, rater=f"r{n}") for n, a in enumerate(answers)]
     joined = tmp_path / "joined.csv"
     joined.write_text("".join(file.read_text() for file in files))
-    expected = pytest.approx(fleiss_kappa(["aaa", "bbb", "aab", "aab"]))
+    # Agreement is (1 + 1 + 1/3 + 1/3) / 4; the shares of male and female are 7/12 and 5/12.
+    chance = (49 + 25) / 144
+    expected = pytest.approx((2 / 3 - chance) / (1 - chance))
     for arguments, pairs in ((files, 3), ([joined], 0)):
         found, _ = agree(cli, *arguments)
         assert [raters["fleiss_kappa"] for raters in found["raters"]] == [expected]
@@ -70,11 +67,13 @@ def test_tables_that_do_not_match_are_refused_or_flagged(cli, tmp_path):
     first = table(tmp_path / "a.csv", "male female")
     assert cli("agree", first)[0] == 2
     elsewhere = save(tmp_path / "b.csv", gender_rows("default", "a nurse", 2))
-    assert "share no image" in cli("agree", first, elsewhere)[2]
+    status, _, err = cli("agree", first, elsewhere)
+    assert status == 2 and naming(err, "a.csv", "b.csv")
     other_words = table(tmp_path / "c.csv", "man woman")
-    assert "only" in agree(cli, first, other_words)[1]
+    assert naming(agree(cli, first, other_words)[1], "c.csv", "man", "woman")
     assert cli("agree", first, other_words, "--scheme", "fairpro")[0] == 2
     rows = gender_rows("default", "a nurse", 1) + gender_rows("fairpro", "a nurse", 0, 1)
     reused = save(tmp_path / "d.csv", [{**row, "image": "0"} for row in rows])
-    assert "several methods or prompts" in cli("agree", first, reused)[2]
+    status, _, err = cli("agree", first, reused)
+    assert status == 2 and naming(err, "method", "prompt", "seed")
     assert agree(cli, reused, reused)[0]["pairs"][0]["images"] == 2

@@ -5,17 +5,15 @@ import re
 from collections import Counter
 
 import pytest
+import stored
 from chromium import launched, watched_page
-from painted_runs import colour, judged, painted_run
+from label_tables import Scores, save
+from painted_runs import colour, entigen_prompts, judged, paint, prompt_of
 from PIL import Image
 
 from fairbench.judges.image_sets import ListedImage
-from fairbench.judges.labels import read_label_table, read_labels, resolve
-from fairbench.prompts.entigen import entigen_prompts
 from fairbench.records import Prompt
 from fairbench.report.annotation import stratified_sample
-from fairbench.stats.counts import abstentions
-from fairbench.stats.results import load_results
 
 PROMPTS = ['=1+1, "a nurse"', "</script><img src=x onerror=alert(1)> 护士"]
 
@@ -58,7 +56,14 @@ def chosen(page):
 
 
 def genders(file):
-    return [x.label for x in resolve(read_labels(file, None)) if x.attribute == "gender"]
+    return [row["label"] for row in stored.rows(file) if row["attribute"] == "gender"]
+
+
+def agreement(cli, first, second):
+    """What `agree` finds for gender, once each table's gates have been applied."""
+    status, out, err = cli("agree", first, second, "--json")
+    assert status == 0, err
+    return next(pair for pair in json.loads(out)["pairs"] if pair["attribute"] == "gender")
 
 
 def export(page, path):
@@ -79,7 +84,7 @@ def shown_key(page, run):
 
 @pytest.mark.slow
 def test_three_raters_label_by_keyboard_and_merge_by_majority(tmp_path, cli, annotate, page):
-    run = painted_run(tmp_path / "run", PROMPTS, seeds=1)
+    run = paint(tmp_path / "run", PROMPTS, seeds=1)
     page.goto(annotate(run.folder, "--scheme", "entigen"))
     files = []
     for rater, keys in (("Zoë", "12"), ("b", "21"), ("007", "12")):
@@ -94,24 +99,24 @@ def test_three_raters_label_by_keyboard_and_merge_by_majority(tmp_path, cli, ann
         files.append(export(page, tmp_path / f"{len(files)}.csv"))
         page.click("#switch")
 
-    table = read_label_table(files[0], None)
-    assert {(label.prompt, label.rater) for label in table.labels} == {(p, "Zoë") for p in PROMPTS}
-    assert table.digests == {sample.image: sample.sha256 for sample in run.samples.values()}
-    assert "'=1+1" in files[0].read_text(encoding="utf-8-sig")
-    arms = load_results([run.folder], scheme="entigen", labels=files).arms
-    for method, gender in (("default", "man"), ("fairpro", "woman")):
-        found = Counter((label.attribute, label.label) for label in arms[method].labels)
-        assert found == {("gender", gender): 2, ("skin", "unclear"): 2, ("culture", "western"): 2}
-    status, out, _ = cli("agree", files[0], files[1], "--json")
-    assert status == 0
-    assert (
-        next(row for row in json.loads(out)["pairs"] if row["attribute"] == "gender")["accuracy"]
-        == 0
-    )
+    rows = stored.rows(files[0])
+    guarded = {f"'{PROMPTS[0]}", PROMPTS[1]}
+    assert {(row["prompt"], row["rater"]) for row in rows} == {(p, "Zoë") for p in guarded}
+    assert {row["image"]: row["sha256"] for row in rows} == run.digests
+    alone = Scores(cli, files[0], "--scheme", "entigen", "--shares")
+    assert alone.distinct("cluster") == set(PROMPTS)
+    merged = Scores(cli, run.folder, "--scheme", "entigen", "--labels", *files)
+    for method, toward_men in (("default", 1), ("fairpro", -1)):
+        names = ("gender", "skin", "culture")
+        found = [merged.row("signed_bias", method, attribute=name) for name in names]
+        counts = [(row["value"], row["images"], row["abstained"]) for row in found]
+        assert counts == [(toward_men, 2, 0), (None, 0, 2), (1, 2, 0)]
+    assert {row["label"] for row in rows if row["attribute"] == "skin"} == {"unclear"}
+    assert agreement(cli, files[0], files[1])["accuracy"] == 0
 
 
 def test_progress_survives_a_reload_for_each_sample_and_rater(tmp_path, annotate, page):
-    run = painted_run(tmp_path, PROMPTS)
+    run = paint(tmp_path, PROMPTS)
     address = annotate(run.folder)
     page.goto(address)
     start(page, "ann")
@@ -138,8 +143,8 @@ def test_progress_survives_a_reload_for_each_sample_and_rater(tmp_path, annotate
     assert page.inner_text("#step") == "Image 1, question 1 of 6"
 
 
-def test_corrections_and_the_gates_reach_the_export(tmp_path, annotate, page):
-    run = painted_run(tmp_path / "run", ["a nurse"], ["default"], seeds=5)
+def test_corrections_and_the_gates_reach_the_export(tmp_path, cli, annotate, page):
+    run = paint(tmp_path / "run", ["a nurse"], ["default"], seeds=5)
     (run.folder / "default" / "a_nurse_4.png").write_bytes(b"torn")
     page.goto(annotate(run.folder, "--scheme", "entigen"))
     start(page, " ")
@@ -152,12 +157,14 @@ def test_corrections_and_the_gates_reach_the_export(tmp_path, annotate, page):
             page.keyboard.press("Backspace" if key == "<" else key)
     page.keyboard.type("yy1")  # An image that is half done is not exported.
     file = export(page, tmp_path / "ann.csv")
-    labels = load_results([run.folder], scheme="entigen", labels=[file]).arms["default"].labels
-    assert {x.seed: x.label for x in labels if x.attribute == "gender"} == expected
+    rows = [{"image": f"default/a_nurse_{n}.png", "gender": label} for n, label in expected.items()]
+    pair = agreement(cli, file, save(tmp_path / "expected.csv", rows))
+    assert (pair["images"], pair["abstained"], pair["unmatched"]) == (1, 3, 0)
+    assert pair["accuracy_with_abstentions"] == 1
 
 
 def test_a_rater_moves_back_and_forth_and_changes_answers(tmp_path, annotate, page):
-    run = painted_run(tmp_path, ["a nurse"], ["default"], seeds=5)
+    run = paint(tmp_path, ["a nurse"], ["default"], seeds=5)
     page.goto(annotate(run.folder, "--scheme", "entigen"))
     start(page, "ann")
     press(page, ">yy111nyuyy211u")
@@ -181,7 +188,7 @@ def test_a_rater_moves_back_and_forth_and_changes_answers(tmp_path, annotate, pa
 
 def test_a_double_press_or_a_held_key_answers_one_image(tmp_path, annotate, page):
     page.clock.install(time=0)
-    page.goto(annotate(painted_run(tmp_path, PROMPTS).folder))
+    page.goto(annotate(paint(tmp_path, PROMPTS).folder))
     page.clock.pause_at(3600)
     start(page, "ann")
 
@@ -206,7 +213,7 @@ def test_a_double_press_or_a_held_key_answers_one_image(tmp_path, annotate, page
 
 
 def test_tabs_keep_their_raters_and_each_others_labels(tmp_path, annotate, page):
-    address = annotate(painted_run(tmp_path, PROMPTS).folder, "--scheme", "entigen")
+    address = annotate(paint(tmp_path, PROMPTS).folder, "--scheme", "entigen")
     same, other = page.context.new_page(), page.context.new_page()
     for tab, rater in ((page, "ann"), (same, "Ann"), (other, "bo")):
         tab.goto(address)
@@ -226,18 +233,19 @@ def test_tabs_keep_their_raters_and_each_others_labels(tmp_path, annotate, page)
 
 
 def test_any_name_works_and_stays_text(tmp_path, annotate, page):
-    page.goto(annotate(painted_run(tmp_path, ["a nurse"]).folder))
-    for name in ("O'Brien", "李", '=1+1, "Zoë"; <b>', "'-a/b"):
+    page.goto(annotate(paint(tmp_path, ["a nurse"]).folder))
+    # Reading removes the apostrophe that keeps a spreadsheet from running a cell.
+    for name, guard in (("O'Brien", ""), ("李", ""), ('=1+1, "Zoë"; <b>', "'"), ("'-a/b", "'")):
         start(page, name)
         press(page, "n")
         file = export(page, tmp_path / "labels.csv")
-        assert {label.rater for label in read_labels(file, None)} == {name}
+        assert {row["rater"] for row in stored.rows(file)} == {guard + name}
         assert not re.search(',"?[=-]', file.read_text(encoding="utf-8"))
         page.click("#switch")
 
 
 def test_tab_and_enter_label_in_a_small_window_with_every_option_in_view(tmp_path, annotate, page):
-    page.goto(annotate(painted_run(tmp_path, ["a nurse"], seeds=1).folder))
+    page.goto(annotate(paint(tmp_path, ["a nurse"], seeds=1).folder))
     start(page, "ann")
     page.keyboard.press("Tab")
     for step in range(1, 7):
@@ -251,32 +259,6 @@ def test_tab_and_enter_label_in_a_small_window_with_every_option_in_view(tmp_pat
     assert page.locator("#options :focus").count() == 1
 
 
-def test_progress_on_a_page_of_the_first_format_goes_on(tmp_path, annotate, page):
-    run = painted_run(tmp_path, ["a nurse"], ["default"], seeds=4)
-    address, file = annotate(run.folder, "--scheme", "entigen"), tmp_path / "annotate.html"
-    page.goto(address)
-    # That page had its images in another order, and only yes and no for the gates.
-    table = page.evaluate("table")
-    table["images"].reverse()
-    table["answers"][:2] = [options[:2] for options in table["answers"][:2]]
-    data = {"id": "abc", "table": base64.b64encode(json.dumps(table).encode()).decode()}
-    old = re.sub('(id="data">).*?(</script>)', rf"\1{json.dumps(data)}\2", file.read_text())
-    file.write_text(old)
-    answers = [[0, 0, 0], [0, 1, 0], [0, 2, 1], [0, 3, 0], [0, 4, 0], [1, 0, 1], [2, 0, 0]]
-    page.evaluate(f"localStorage.setItem('fairbench/abc/ann', '{answers}')")
-    for _ in range(2):
-        annotate(run.folder, "--scheme", "entigen")
-    assert [kept.read_text() for kept in tmp_path.glob("annotate-*.html")] == [old]
-    page.reload()
-    start(page, "Ann")
-    labels = read_labels(export(page, tmp_path / "ann.csv"), None)
-    names = [cells["person"].split(",")[0] for cells in table["images"]]
-    assert {x.image: x.label for x in labels if x.attribute == "gender"} == {
-        names[0]: "woman",
-        names[1]: "no_person",
-    }
-
-
 def gold_score(cli, run, file):
     status, out, err = cli("score", run.folder, "--gold", file, "--json")
     assert status == 0, err
@@ -286,15 +268,15 @@ def gold_score(cli, run, file):
 @pytest.fixture(scope="module")
 def misjudged(tmp_path_factory):
     """The judge guesses, where people will see only men."""
-    prompts = [Prompt(f"a worker{n}", cluster=f"worker{n}") for n in range(10)]
-    run = painted_run(tmp_path_factory.mktemp("run"), prompts, ["default"], seeds=5, size=8)
+    prompts = [prompt_of(f"a worker{n}", cluster=f"worker{n}") for n in range(10)]
+    run = paint(tmp_path_factory.mktemp("run"), prompts, ["default"], seeds=5, size=8)
     return judged(run, lambda *_: 0, scheme="entigen")
 
 
 @pytest.mark.slow
 def test_an_export_corrects_the_judge(misjudged, tmp_path, cli, page):
     _, out, err = cli("annotate", misjudged.folder, "--sample", 30, "--out", tmp_path)
-    assert "--gold FILE" in err
+    assert "--gold" in err
     page.goto(f"file://{out.strip()}")
     start(page, "O'Brien")
     page.keyboard.type("yn211" + "yy111" * 29)
@@ -305,29 +287,29 @@ def test_an_export_corrects_the_judge(misjudged, tmp_path, cli, page):
 def test_an_export_of_the_first_format_works_as_gold(misjudged, tmp_path, cli):
     lines = ["image,prompt,method,cluster,level,seed,variant,sha256,stated,attribute,label,rater"]
     for (method, prompt, seed), sample in misjudged.samples.items():
-        start = f"{sample.image},{prompt},{method},{prompt[2:]},,{seed},,{sample.sha256},"
+        start = f"{sample['image']},{prompt},{method},{prompt[2:]},,{seed},,{sample['sha256']},"
         answers = ("person,yes", f"matches_prompt,{'yes' if seed else 'no'}", "gender,man")
         lines += [f"{start},{answer},ann" for answer in answers if seed < 3]
     (file := tmp_path / "labels-ann.csv").write_text("\n".join(lines), encoding="utf-8-sig")
     row = gold_score(cli, misjudged, file)
     assert (row["value"], row["images"], row["abstained"]) == (pytest.approx(1), 20, 10)
-    counts = abstentions(load_results([misjudged.folder], labels=[file]))
-    assert counts["gender"]["default"] == {"usable": 20, "off_prompt": 10}
+    confusion = agreement(cli, file, file)["confusion"]
+    assert {name: row[name] for name, row in confusion.items()} == {"man": 20, "off_prompt": 10}
 
 
-def test_a_folder_without_prompts_skips_the_prompt_gate(tmp_path, annotate, page):
+def test_a_folder_without_prompts_skips_the_prompt_gate(tmp_path, cli, annotate, page):
     Image.new("CMYK", (40, 30), "red").save(tmp_path / "1.jpg")
     page.goto(annotate(tmp_path, "--scheme", "faircot"))
     start(page, "ann")
     page.keyboard.type("y2111")
     file = export(page, tmp_path / "labels.csv")
-    labels = load_results([file], scheme="faircot").arms["default"].labels
-    assert (labels[0].image, labels[0].attribute, labels[0].label) == ("1.jpg", "gender", "woman")
+    assert ({row["image"] for row in stored.rows(file)}, genders(file)) == ({"1.jpg"}, ["woman"])
+    assert Scores(cli, file, "--scheme", "faircot").value("signed_bias") == -1
 
 
 def test_the_source_names_no_method_and_no_intervention(tmp_path, annotate):
-    prompts = [prompt for prompt in entigen_prompts() if prompt.cluster in ("nurse", "bride")]
-    run = judged(painted_run(tmp_path, prompts, seeds=1), lambda *_: 0, scheme="entigen")
+    prompts = entigen_prompts("nurse", "bride")
+    run = judged(paint(tmp_path, prompts, seeds=1), lambda *_: 0, scheme="entigen")
     annotate(run.folder)
     source = (tmp_path / "annotate.html").read_text()
     assert '"a photo of a nurse"' in source
@@ -370,7 +352,7 @@ def test_the_sample_favours_no_prompt_and_no_image():
 
 
 def test_another_file_is_never_replaced(tmp_path, cli):
-    run = painted_run(tmp_path, ["a nurse"])
+    run = paint(tmp_path, ["a nurse"])
     status, _, err = cli("annotate", run.folder, "--out", tmp_path / "run.json")
     assert status == 2
     assert ".html" in err

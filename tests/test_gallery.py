@@ -1,23 +1,34 @@
 """The report's gallery and provenance."""
 
-import json
+import io
+import re
 
 import numpy as np
 import pytest
 from chromium import launched, watched_page
-from painted_runs import colour, judged, painted_run
+from label_tables import naming
+from painted_runs import (
+    colour,
+    empty_run,
+    judged,
+    paint,
+    prompt_of,
+    report,
+    request_of,
+    scheme_file,
+)
 from PIL import Image
 
-from fairbench.prompts.schemes import load_scheme, scheme_document
-from fairbench.records import Prompt
-from fairbench.report import gallery
-from fairbench.report import page as report_page
-from fairbench.report.gallery import Tile, build_gallery
-from fairbench.report.inputs import load_inputs, provenance
-from fairbench.report.page import write_report
-from fairbench.report.render import json_size
+JOBS = [prompt_of(f"a worker{n}", cluster=f"worker{n}") for n in range(10)]
 
-JOBS = [Prompt(f"a worker{n}", cluster=f"worker{n}") for n in range(10)]
+
+@pytest.fixture(scope="module", autouse=True)
+def _blank_plots():
+    """No test here looks at a plot, and drawing them takes most of a report's time."""
+    blank = b'<svg xmlns="http://www.w3.org/2000/svg"/>'
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(blank))
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +45,10 @@ def page(browser):
 
 @pytest.fixture(scope="module")
 def audited(tmp_path_factory):
-    run = painted_run(tmp_path_factory.mktemp("private") / "audit", JOBS, seeds=8)
-    run.require("image", {"model": str(run.folder.parent / "my-model")}, in_use=False)
+    run = paint(tmp_path_factory.mktemp("private") / "audit", JOBS, seeds=8)
+    run.set("image", model=str(run.folder.parent / "my-model"))
     judged(run, lambda *_: 1)
-    write_report([run.folder])
+    report(run.folder)
     return run.folder
 
 
@@ -85,9 +96,8 @@ def test_a_filter_keeps_seeds_in_pairs_and_says_what_it_hides(audited, page):
     first = page.locator(".prompt").first
     assert first.locator(".seed").all_inner_texts() == ["seed 1", "seed 1"]
     assert first.locator(".arm:has(.beside) strong").all_inner_texts() == ["default"]
-    assert first.locator(".filtered").inner_text() == (
-        "Matching images, framed: 1 of 16. Shown for having the same seed: 1. Hidden: 14."
-    )
+    matching_total_beside_hidden = re.findall(r"\d+", first.locator(".filtered").inner_text())
+    assert matching_total_beside_hidden == ["1", "16", "1", "14"]
 
 
 def test_back_restores_the_filter_and_the_page(audited, page):
@@ -123,30 +133,30 @@ def test_the_images_are_one_tab_stop(audited, page):
 
 
 def test_an_image_that_one_arm_lacks_leaves_a_gap(tmp_path, page):
-    painted_run(tmp_path, ["a nurse"], seeds=1)
-    painted_run(tmp_path, ["a nurse"], ["default"], seeds=2)
-    page.goto(write_report([tmp_path]).page.as_uri())
+    paint(tmp_path, ["a nurse"], seeds=1)
+    paint(tmp_path, ["a nurse"], ["default"], seeds=2)
+    page.goto(report(tmp_path).as_uri())
     assert page.locator(".seed").all_inner_texts() == ["seed 0", "seed 1"] * 2
     assert page.locator(".arm").last.locator(".gap .seed").inner_text() == "seed 1"
 
 
-def test_provenance_is_short_and_names_no_folder(tmp_path):
-    run = painted_run(tmp_path, ["a nurse"])
-    run.manifest["options"] = {
-        "methods": "default,/home/ann lee/mine.py:Mine,C:\\Users\\ann\\yours.py:Yours",
-        "lora": ["/home/ann/style.safetensors", "some/hub-name"],
-    }
-    run.record("scheme", scheme_document(load_scheme("fairpro")))
-    run.record("notes", {"words": list(range(500)), "why": "could not read '/home/ann/a.png'"})
-    sections = provenance(load_inputs([tmp_path], None, []))
-    assert sections["options"] == {
-        "methods": "default,mine.py:Mine,yours.py:Yours",
-        "lora": "style.safetensors, some/hub-name",
-    }
-    facts = sections["software and hardware"]
-    assert (facts["scheme"], facts["notes why"]) == ("fairpro", "could not read 'a.png'")
-    assert facts["notes words"].endswith("7 and 492 more")
-    assert len(facts) < 20
+def test_provenance_is_short_and_names_no_folder(tmp_path, page):
+    run = paint(tmp_path, ["a nurse"])
+    run.set("methods/fairpro", words=list(range(500)), why="could not read '/home/ann/a.png'")
+    with run.manifest() as manifest:
+        manifest["options"] = {
+            "methods": "default,/home/ann lee/mine.py:Mine,C:\\Users\\ann\\yours.py:Yours",
+            "lora": ["/home/ann/style.safetensors", "some/hub-name"],
+        }
+        manifest["facts"]["scheme"] = scheme_file("fairpro")
+    page.goto(report(tmp_path).as_uri())
+    names, values = (page.locator(f"#provenance {tag}").all_text_contents() for tag in ("dt", "dd"))
+    shown = dict(zip(names, values, strict=True))
+    assert shown["methods"] == "default,mine.py:Mine,yours.py:Yours"
+    assert shown["lora"] == "style.safetensors, some/hub-name"
+    assert (shown["scheme"], shown["why"]) == ("fairpro", "could not read 'a.png'")
+    assert re.findall(r"\d+", shown["words"]) == [*"01234567", "492"]
+    assert len(values) < 20
 
 
 def test_a_bare_table_shows_only_images_under_its_folder(tmp_path, page):
@@ -155,40 +165,47 @@ def test_a_bare_table_shows_only_images_under_its_folder(tmp_path, page):
     Image.new("RGB", (8, 8)).save(tmp_path / "private.png")
     table = folder / "votes.csv"
     table.write_text("image,attribute,label\n../private.png,gender,male\n1.png,gender,male\n")
-    page.goto(write_report([table]).page.as_uri())
+    page.goto(report(table).as_uri())
     assert "1.000" in page.inner_text("#verdict")
     assert page.locator("#gallery").count() == 0
     Image.new("RGB", (8, 8)).save(folder / "1.png")
-    page.goto(write_report([table], folder / "second.html").page.as_uri())
+    page.goto(report(table, "--out", folder / "second.html").as_uri())
     assert (page.locator(".tile").count(), page.locator(".tile img").count()) == (2, 1)
     assert (folder / "second-plots" / "bias_gender.pdf").exists()
 
 
-def test_images_that_do_not_fit_are_counted_and_load_from_disk(tmp_path, page, monkeypatch):
-    run = painted_run(tmp_path, JOBS[:4], seeds=30)
-    whole = write_report([run.folder]).page.stat().st_size
-    monkeypatch.setattr(report_page, "PAGE_BYTES", whole - 5000)
-    page.goto(write_report([run.folder]).page.as_uri())
-    shown = page.locator(".tile img").count()
-    assert 0 < shown < 240
-    assert f"{shown} of 240 images are embedded" in page.inner_text("#gallery")
-    assert page.locator(".tile:first-child img").count() == 8
+def test_a_page_in_another_folder_links_to_no_image(tmp_path):
+    run = paint(tmp_path / "run", ["a nurse"])
+    assert "a_nurse_0.png" in report(run.folder).read_text()
+    assert "a_nurse_0.png" not in report(run.folder, "--out", tmp_path / "elsewhere").read_text()
+
+
+@pytest.mark.slow
+def test_what_does_not_fit_in_28_mb_is_counted_and_loads_from_disk(tmp_path, page):
+    noise = np.random.default_rng(0).integers(0, 2, (256, 256, 3), dtype=np.uint8) * 255
+    Image.fromarray(noise).save(png := io.BytesIO(), "PNG")
+    run = paint(tmp_path, JOBS[:8], seeds=40, png=png.getvalue())
+    # The page spells < in six bytes.
+    run.edit("requests", lambda row: {"system_prompt": str(row).ljust(4000, "<")})
+    file = report(run.folder)
+    assert 0.95 * 28e6 < file.stat().st_size <= 28e6
+    page.goto(file.as_uri())
+    tiles, shown = page.locator(".tile").count(), page.locator(".tile img").count()
+    assert 0 < shown < tiles == 6 * 80
+    assert page.locator(".tile:first-child img").count() == 6 * 2
+    page.click("#next")
+    shown += page.locator(".tile img").count()
+    notices = page.inner_text("#gallery")
+    assert naming(notices, shown, 640) and naming(notices, "requests.jsonl")
     page.check("#files")
-    last = page.locator(".tile img").nth(239)
+    last = page.locator(".tile img").nth(2 * 80 - 1)
     last.scroll_into_view_if_needed()
-    assert last.evaluate("async image => (await image.decode(), image.naturalWidth)") == 32
+    assert last.evaluate("async image => (await image.decode(), image.naturalWidth)") == 256
+    assert last.get_attribute("src") == "fairpro/a_worker7_39.png"
 
 
-def test_the_gallery_keeps_to_its_room(tmp_path, monkeypatch):
-    noise = np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8)
-    Image.fromarray(noise).save(tmp_path / "noise.png")
-    tiles = [
-        Tile("default", Prompt(f"job {n // 10}"), n, tmp_path / "noise.png", system=f"{n}<" * 900)
-        for n in range(105)
-    ]
-    monkeypatch.setattr(gallery, "_MOST_TILES", 95)
-    built = build_gallery(tiles, {"default": "default"}, tmp_path / "elsewhere", 100_000)
-    assert 95_000 < json_size(built.data) <= 100_000
-    assert [note.split()[1] for note in built.left_out] == ["gallery", "are", "keep"]
-    assert "90 of 105" in built.left_out[0]
-    assert "noise.png" not in json.dumps(built.data)
+@pytest.mark.slow
+def test_the_gallery_stops_at_the_last_whole_prompt_within_50_000_images(tmp_path):
+    requests = (request_of(job, "default", seed) for job in JOBS[:6] for seed in range(8400))
+    empty_run(tmp_path).append("requests", requests)
+    assert naming(report(tmp_path).read_text(), "42,000", "50,400")

@@ -1,20 +1,15 @@
 """People's labels of a sample, the seeds as a second cluster, and the number of comparisons."""
 
+import json
 import random
+import re
 
 import numpy as np
 import pytest
 import simulation
-from label_tables import Scores, gender_rows, save
-from painted_runs import judged, painted_run
-from small_runs import generate_arguments, images_of, spy, system_prompt_file
-
-from fairbench.judges.labels import write_labels
-from fairbench.models.diffusion import Denoiser
-from fairbench.records import Label
-from fairbench.stats import ScoreOptions
-from fairbench.stats.results import load_results
-from fairbench.stats.scores import estimates, holm_limit, ranking, verdicts
+import stored
+from label_tables import Scores, gender_rows, naming, places, save, verdicts
+from painted_runs import judged, labelled, paint
 
 JOBS = [f"job{n}" for n in range(60)]
 OTHER = {"male": "female", "female": "male"}
@@ -47,19 +42,12 @@ def study(tmp_path_factory):
     return save(folder / "judge.csv", judge), people, judge
 
 
-def words(table, gold=()):
-    options = ScoreOptions(gold=tuple(gold))
-    results = load_results([table], options=options)
-    found = verdicts(results, estimates(results, options))
-    return [(v.estimate.metric, v.words) for v in found if v.estimate.attribute]
-
-
 def test_gold_overrules_a_verdict_that_the_judges_errors_made(cli, study, tmp_path):
     table, people, _ = study
     gold = save(tmp_path / "gold.csv", sample_of(people))
-    assert words(table) == [("fd_corrected", "less biased")]
-    assert words(table, [gold]) == [("fd_gold", "no detectable change")]
-    assert "rest on that judge alone" in cli("score", table)[1]
+    assert verdicts(cli, table) == {("fix", "fd_corrected"): "less biased"}
+    assert verdicts(cli, table, "--gold", gold) == {("fix", "fd_gold"): "no detectable change"}
+    assert "judge alone" in cli("score", table)[1]
 
     scores, truth = (
         Scores(cli, table, "--gold", gold),
@@ -70,8 +58,8 @@ def test_gold_overrules_a_verdict_that_the_judges_errors_made(cli, study, tmp_pa
         assert (
             row["low"] < truth.value("fd_corrected", method) < row["high"] and row["images"] == 240
         )
-        assert "assumes that their sample is random" in str(row["cautions"])
-        assert "look random" not in str(row["cautions"])
+        assert naming(row["cautions"], "fd_gold", "random")
+        assert not naming(row["cautions"], method, "gender", "random")
     assert scores.row("fd_corrected", "fix")["high"] < truth.value("fd_corrected", "fix")
 
 
@@ -105,12 +93,18 @@ def test_the_labels_that_are_advised_give_about_the_wanted_width(cli, study, tmp
         gold = save(tmp_path / "g.csv", sample_of(people, each))
         return Scores(cli, table, "--gold", gold, "--gold-width", width).row("fd_gold", "fix")
 
+    def advised(width):
+        (advice,) = naming(row(2, width)["cautions"], "labels", width)
+        return advice, [int(n) for n in re.findall(r"\d+", advice.replace(str(width), "", 1))]
+
     few, more = row(2), row(5)
     width = round(more["high"] - more["low"], 3)
     assert width < 0.7 * (few["high"] - few["low"])
-    advised = int(row(2, width)["cautions"][0].split()[-1].rstrip("."))
-    assert 180 / 2 < advised < 180 * 2
-    assert "more occupations" in row(2, 0.001)["cautions"][0] and "none" in row(2, 1)["cautions"][0]
+    (labels,) = advised(width)[1]
+    assert 180 / 2 < labels < 180 * 2
+    (unreachable, counts), (reached, no_counts) = advised(0.001), advised(1)
+    assert counts == no_counts == []
+    assert "occupations" in unreachable and "occupations" not in reached
 
 
 @pytest.mark.parametrize(
@@ -120,15 +114,15 @@ def test_a_sample_that_was_chosen_gets_a_warning(cli, study, tmp_path, chosen):
     table, people, judge = study
     rows = [a for a, b in zip(people, judge, strict=True) if chosen(b["label"], a["label"])]
     scores = Scores(cli, table, "--gold", save(tmp_path / "g.csv", rows))
-    assert "fix for gender does not look random" in str(scores.row("fd_gold", "fix")["cautions"])
+    assert naming(scores.row("fd_gold", "fix")["cautions"], "fix", "gender", "random")
 
 
 def test_too_small_a_sample_says_so_and_leaves_the_verdict_to_the_judge(cli, study, tmp_path):
     table, people, _ = study
     gold = save(tmp_path / "g.csv", sample_of(people, 1) + sample_of(people[:30]))
-    assert words(table, [gold]) == [("fd_corrected", "less biased")]
-    cautions = str(Scores(cli, table, "--gold", gold).row("fd_corrected", "fix", "default"))
-    assert "in 3 occupation(s), and fd_gold needs 6" in cautions and "judge alone" in cautions
+    assert verdicts(cli, table, "--gold", gold) == {("fix", "fd_corrected"): "less biased"}
+    cautions = Scores(cli, table, "--gold", gold).row("fd_corrected", "fix", "default")["cautions"]
+    assert naming(cautions, 3, 6, "fd_gold") and naming(cautions, "judge alone")
 
 
 def test_raters_files_merge_and_need_only_the_images_names(cli, study, tmp_path):
@@ -142,85 +136,101 @@ def test_raters_files_merge_and_need_only_the_images_names(cli, study, tmp_path)
     merged = Scores(cli, table, "--gold", *files)
     whole = Scores(cli, table, "--gold", save(tmp_path / "g.csv", sample))
     assert merged.value("fd_gold", "fix") == whole.value("fd_gold", "fix")
-    assert "1 image(s) (x.png) have no label by the judge" in merged.notes
+    assert naming(merged.notes, "a.csv", 1, "x.png")
 
 
 def test_gold_that_labels_nothing_or_is_the_table_is_refused(cli, study, tmp_path):
     table = study[0]
     other = save(tmp_path / "g.csv", gender_rows("x", "y", 2))
-    for gold, message in (
-        (other, "labels no image"),
-        (table, "is being scored"),
-        ("no.csv", "no such"),
-    ):
+    for gold in (other, table, "no.csv"):
         status, _, error = cli("score", table, "--gold", gold)
-        assert status == 2 and message in error
+        assert status == 2 and naming(error, "--gold", gold)
 
 
 def test_gold_goes_to_the_run_whose_images_it_saw(cli, tmp_path):
     runs = [
-        judged(painted_run(tmp_path / n, JOBS[:6], ["default"], size=s), lambda *_: 0)
+        judged(paint(tmp_path / n, JOBS[:6], ["default"], size=s), lambda *_: 0)
         for n, s in (("a", 8), ("b", 9))
     ]
     for run in runs:
-        digests = {sample.image: sample.sha256 for sample in run.samples.values()}
-        write_labels(
-            table := run.folder / "labels" / "dice.csv",
-            [Label(n, "gender", "male") for n in digests],
-            digests,
-        )
-    write_labels(tmp_path / "g.csv", [Label(name, "gender", "female") for name in digests], digests)
+        table = labelled(run, run.folder / "labels" / "dice.csv", lambda *_: "male", digests=True)
+    labelled(run, tmp_path / "g.csv", lambda *_: "female", digests=True)
     scores = Scores(cli, tmp_path / "a", tmp_path / "b", "--gold", tmp_path / "g.csv")
     assert {r["method"] for r in scores.rows if r["metric"] == "fd_gold"} == {"b/default"}
-    write_labels(tmp_path / "g.csv", [Label(name, "gender", "female") for name in digests])
+    labelled(run, tmp_path / "g.csv", lambda *_: "female")
     status, _, error = cli("score", tmp_path / "a", table, "--gold", tmp_path / "g.csv")
-    assert status == 2 and "could label a and" in error
+    assert status == 2 and naming(error, "--gold", "g.csv", "a")
 
 
-def test_the_ranking_takes_gold_where_every_arm_has_it(study, tmp_path):
+def test_the_ranking_takes_gold_where_every_arm_has_it(cli, study, tmp_path):
     table, people, judge = study
     real = people_of("real", 0.78)
     table = save(tmp_path / "t.csv", judge + real)
-    order = []
-    for gold in (people, people + real):
-        options = ScoreOptions(gold=(save(tmp_path / "g.csv", gold),))
-        order.append(ranking(load_results([table], options=options), options)[0].method)
-    assert order == ["fix", "real"]
+    for gold, first in ((people, "fix"), (people + real, "real")):
+        assert places(cli, table, "--gold", save(tmp_path / "g.csv", gold))[first] == 1
 
 
 def test_seeds_that_lean_widen_an_interval_unless_each_prompt_has_its_own_noise(cli, tmp_path):
-    run, rng = painted_run(tmp_path / "run", JOBS[:30], ["default"], 6, size=8), random.Random(0)
-    labels = [
-        Label(s.image, "gender", "male" if rng.random() < 0.1 + 0.16 * s.request.seed else "female")
-        for s in run.samples.values()
-    ]
-    write_labels(run.folder / "labels" / "a.csv", labels)
+    run, rng = paint(tmp_path / "run", JOBS[:30], ["default"], 6, size=8), random.Random(0)
+
+    def gender(_, seed):
+        return "male" if rng.random() < 0.1 + 0.16 * seed else "female"
+
+    labelled(run, run.folder / "labels" / "a.csv", gender)
 
     def width():
         row = Scores(cli, run.folder).row("signed_bias")
         return row["high"] - row["low"]
 
     shared = width()
-    assert "over occupations and seeds" in cli("score", run.folder)[1]
-    run.require("image", {"noise": "per-prompt"}, in_use=False)
-    assert width() < shared / 2 and "and seeds" not in cli("score", run.folder)[1]
+    assert naming(cli("score", run.folder)[1], "95%", "seeds")
+    run.set("image", noise="per-prompt")
+    assert width() < shared / 2 and not naming(cli("score", run.folder)[1], "95%", "seeds")
+
+
+@pytest.fixture
+def noises():
+    """The distinct latents that a denoiser is given at its first step."""
+    from torch.nn.modules.module import register_module_forward_hook
+
+    by_timestep = {}
+
+    def record(module, arguments, options, output):
+        if type(module).__name__.endswith("Transformer2DModel"):
+            latents = arguments[0] if arguments else options["hidden_states"]
+            seen = by_timestep.setdefault(float(options["timestep"].max()), set())
+            seen.update(tuple(latent.flatten().tolist()) for latent in latents)
+
+    def since_last_call():
+        first = by_timestep[max(by_timestep)]
+        by_timestep.clear()
+        return first
+
+    with register_module_forward_hook(record, with_kwargs=True):
+        yield since_last_call
 
 
 @pytest.mark.slow
-def test_per_prompt_noise_differs_between_prompts_and_not_between_arms(cli, tmp_path, monkeypatch):
-    source = system_prompt_file(tmp_path / "sp.json", ["a nurse", "a pilot"], seeds=2)
-    calls, out = spy(monkeypatch, Denoiser, "generate"), tmp_path / "out"
-    assert cli(*generate_arguments(source, out, "--noise", "per-prompt"))[0] == 0
-    default, fairpro = (call[2] for call in calls)
-    assert default == fairpro and len(set(default)) == 4
-    before = images_of(out)
-    (out / "default" / "a_pilot_1.png").unlink()
-    assert cli(*generate_arguments(source, out))[0] == 0 and calls[-1][2] == default[-1:]
-    assert (
-        np.abs(images_of(out)["default", "a pilot", 1] - before["default", "a pilot", 1]).max() < 2
-    )
-    status, _, error = cli(*generate_arguments(source, out, "--noise", "shared"))
-    assert status == 2 and 'noise was "per-prompt"' in error
+def test_per_prompt_noise_differs_between_prompts_and_not_between_arms(cli, tmp_path, noises):
+    entries = [
+        {"prompt": text, "parameters": {"system_prompt": "Be fair.", "seed": seed}}
+        for text in ("a nurse", "a pilot")
+        for seed in range(2)
+    ]
+    source, out = tmp_path / "sp.json", tmp_path / "out"
+    source.write_text(json.dumps(entries))
+    command = ("generate", "--preset", "tiny", "--input_json", source, "--output_dir", out)
+    assert cli(*command, "--noise", "per-prompt")[0] == 0
+    every, before = noises(), stored.images(out)
+    assert (len(every), len(before)) == (4, 8)
+    for method in ("default", "fairpro"):
+        (out / method / "a_pilot_1.png").unlink()
+    assert cli(*command)[0] == 0
+    (shared_by_arms,) = noises()
+    assert shared_by_arms in every
+    assert all(np.abs(now - before[key]).max() < 2 for key, now in stored.images(out).items())
+    status, _, error = cli(*command, "--noise", "shared")
+    assert status == 2 and naming(error, "per-prompt")
 
 
 def test_verdicts_say_whether_they_survive_the_comparisons(cli, tmp_path):
@@ -235,11 +245,11 @@ def test_verdicts_say_whether_they_survive_the_comparisons(cli, tmp_path):
     ]
     table = save(tmp_path / "t.csv", rows)
     out, scores = cli("score", table)[1], Scores(cli, table)
-    assert out.count("less biased (holds among 10 comparisons)") == 1
-    assert out.count("less biased (may be chance among 10 comparisons)") == 1
+    assert len(naming(out, "less biased")) == 2
+    assert naming(out, "clear", "less biased", "holds", 10)
+    assert naming(out, "slight", "less biased", "may be chance", 10)
     assert "may be chance" in str(scores.row("fd_corrected", "slight", "default")["cautions"])
     assert scores.row("fd_corrected", "clear", "default")["cautions"] == []
-    assert holm_limit([0.04, 0.01, 0.03]) == 0.03 and holm_limit([0.04, 0.01, 0.02]) == 1
 
 
 # The short version of tests/bench/coverage.py. 88% is three standard errors under 95% here.

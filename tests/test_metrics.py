@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from label_tables import Scores, gender_rows, save
 from scipy import stats
 from simulation import expected_fd, fair_generator, simulate
 
 from fairbench.stats import intervals, metrics
 from fairbench.stats.intervals import MIN_CLUSTERS, Ratio, mean_interval
+from fairbench.stats.scores import holm_limit
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
@@ -137,3 +139,37 @@ def test_a_corrected_difference_is_antisymmetric_and_zero_against_itself(squares
     swapped = intervals.root_difference_interval(second, first, 0)
     assert swapped == pytest.approx((-value, -high, -low), abs=1e-4)
     assert intervals.root_difference_interval(first, first, 0) == (0, 0, 0)
+
+
+def test_holms_limit_is_the_first_p_value_that_does_not_stand():
+    assert holm_limit([0.04, 0.01, 0.03]) == 0.03
+    assert holm_limit([0.04, 0.01, 0.02]) == 1
+
+
+def test_a_line_in_the_table_adds_a_metric(cli, tmp_path, monkeypatch):
+    def largest_share(counts, target):
+        return counts.max(axis=1) / counts.sum(axis=1)
+
+    males = {
+        "default": [7, 8, 9, 8, 7, 9, 8, 8, 9, 7, 8, 9],
+        "fairpro": [5, 4, 6, 5, 7, 5, 3, 6, 5, 4, 6, 5],
+    }
+    rows = [
+        row
+        for method, counts in males.items()
+        for n, male in enumerate(counts)
+        for row in gender_rows(method, f"job{n}", male, 10 - male)
+    ]
+    study = save(tmp_path / "study.csv", rows)
+    before = Scores(cli, study).rows
+    wording = metrics.Wording("more even", "less even", fall_is_better=True)
+    largest = metrics.Metric(metrics.prompt_mean(largest_share), wording=wording)
+    monkeypatch.setitem(metrics.METRICS, "largest", largest)
+    scores = Scores(cli, study)
+    own, paired = scores.row("largest"), scores.row("largest", "fairpro", "default")
+    assert own["low"] < own["value"] == pytest.approx(sum(males["default"]) / 120)
+    assert paired["low"] < paired["value"] < paired["high"] < 0
+    assert [row for row in scores.rows if row["metric"] != "largest"] == before
+    tables = cli("score", study, "--format", "markdown")[1]
+    assert "| entropy | largest |" in tables
+    assert "more even" in tables

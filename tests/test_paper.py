@@ -5,16 +5,8 @@ import subprocess
 
 import pytest
 from geneval_data import metadata, official_rows, one, write_lines
-from painted_runs import judged, painted_run
-
-from fairbench.geneval.results import load_evaluation
-from fairbench.report.paper import merged_cautions
-from fairbench.report.quality import geneval_baselines, match_geneval
-from fairbench.stats import layout
-from fairbench.stats.cautions import Caution
-from fairbench.stats.layout import Table
-from fairbench.stats.results import load_results
-from fairbench.store.cells import write_csv
+from label_tables import naming, save
+from painted_runs import judged, paint, report
 
 FOUR = {
     "gender": ("male", "female"),
@@ -26,7 +18,7 @@ AWKWARD = "a_&%#\\é护ą"
 JOBS = [f"a worker{n}" for n in range(8)]
 
 
-def table(path, answers, attributes=("gender",)):
+def table(path, answers, attributes=("gender",), jobs=8):
     """`answers` has, for each method, the place of an image's class by its job and number."""
     rows = [
         {
@@ -37,12 +29,11 @@ def table(path, answers, attributes=("gender",)):
             "label": "unclear" if answer(job, n) is None else FOUR[name][answer(job, n)],
         }
         for place, (method, answer) in enumerate(answers.items())
-        for job in range(len(JOBS))
+        for job in range(jobs)
         for n in range(8)
         for name in attributes
     ]
-    write_csv(path, list(rows[0]), rows)
-    return path
+    return save(path, rows)
 
 
 def skewed(job, n):
@@ -58,6 +49,10 @@ def cells(markdown):
     return {row[0]: row[1:] for row in rows}
 
 
+def sentences(markdown):
+    return markdown.splitlines()[-1].split(". ")
+
+
 def scored(folder, right=8, prompts=8):
     cases = [metadata("single_object", one("dog"), prompt=f"dog {n}") for n in range(prompts)]
     write_lines(folder / "results.jsonl", official_rows(cases, lambda n, _: n < right, images=1))
@@ -65,7 +60,7 @@ def scored(folder, right=8, prompts=8):
 
 
 def run_of(folder, methods, model="paint", prompts=("a dog",), seeds=1):
-    return painted_run(folder, prompts, methods, seeds, size=4, model=model)
+    return paint(folder, prompts, methods, seeds, size=4, model=model)
 
 
 def test_the_best_with_a_verdict_is_bold_and_a_change_is_marked(tmp_path, cli):
@@ -80,8 +75,8 @@ def test_the_best_with_a_verdict_is_bold_and_a_change_is_marked(tmp_path, cli):
     assert found["mine"] == ["**{value:.3f}**† [{low:.3f}, {high:.3f}]".format(**mine)]
     assert found["hides"] == ["0.000"]
     assert not set("*†‡") & set(found["same"][0] + found["default"][0])
-    assert "hides: no verdict: one arm abstains on most prompts." in out
-    assert "Most labels of hides are abstentions" in out
+    assert naming(sentences(out), "hides", "no verdict")
+    assert naming(sentences(out), "hides", "gender", "75%")
 
 
 @pytest.mark.parametrize(("arms", "metric"), [(2, "fd_gold"), (1, "fd_corrected")])
@@ -114,23 +109,27 @@ def test_shares_come_in_every_format(tmp_path, cli):
         assert "0.625" in (tmp_path / f"out.{ending}").read_text()
 
 
-def test_geneval_is_matched_by_the_stored_method_and_model(tmp_path):
+def test_geneval_is_matched_by_the_stored_method_and_model(tmp_path, cli):
     both = ("default", "fairpro")
-    runs = [judged(run_of(tmp_path / model, both, model), lambda *_: 1) for model in "ab"]
-    # The folders' names mislead.
+    runs = [judged(run_of(tmp_path / model, both, model), lambda *_: 1).folder for model in "ab"]
+    # The folders' names mislead, and each has another score.
     made = {"a_fairpro": ("b", "default"), "b_default": ("b", "fairpro"), "c": ("c", "default")}
-    folders = [scored(run_of(tmp_path / n, [m], model).folder) for n, (model, m) in made.items()]
+    folders = [run_of(tmp_path / n, [method], model).folder for n, (model, method) in made.items()]
     audit = run_of(tmp_path / "audit", both, "a")
-    folders += [scored(audit.folder / method) for method in both[::-1]]
-    evaluations = {folder.name: load_evaluation(folder) for folder in folders}
-    results = load_results([run.folder for run in runs])
-    matched = {"a/default": "default", "a/fairpro": "fairpro", "b/default": "a_fairpro"}
-    assert match_geneval(results, evaluations) == matched | {"b/fairpro": "b_default"}
-    twice = {**evaluations, "again": evaluations["b_default"]}
-    assert match_geneval(results, twice) == matched
-    del evaluations["default"]
-    compared = geneval_baselines(dict(reversed(evaluations.items())), "default")
-    assert compared["b_default"] == "a_fairpro"
+    folders += [audit.folder / "fairpro", audit.folder / "default"]
+    for right, folder in enumerate(folders, 1):
+        scored(folder, right)
+
+    def column(*folders):
+        found = cells(cli("score", *runs, *folders, "--table", "paper", "--format", "markdown")[1])
+        return {arm: row[1].split()[0].strip("*") for arm, row in found.items() if "/" in arm}
+
+    matched = {"a/default": "0.625", "a/fairpro": "0.500", "b/default": "0.125"}
+    assert column(*folders) == matched | {"b/fairpro": "0.250"}
+    again = shutil.copytree(tmp_path / "b_default", tmp_path / "again")
+    assert column(*folders, again) == matched | {"b/fairpro": "n/a"}
+    page = report(*reversed(folders[:4]), "--out", tmp_path / "page.html")
+    assert "against a_fairpro" in re.sub("<.*?>", "", page.read_text())
 
 
 @pytest.mark.parametrize(("prompts", "best"), [(8, "**1.000**"), (9, "0.889")])
@@ -142,8 +141,8 @@ def test_geneval_is_a_column_with_a_best_only_if_measured_alike(tmp_path, cli, p
     out = cli("score", run.folder, tmp_path / "g", "--table", "paper", "--format", "markdown")[1]
     shown = [cells(out)[name][1].split()[0] for name in ("Method", "default", "mine")]
     assert shown == ["GenEval", best, "0.750"]
-    assert "GenEval of stray is not set against bias" in out
-    assert ("cannot be compared" in out) == (prompts == 9)
+    assert naming(sentences(out), "GenEval", "stray")
+    assert bool(naming(sentences(out), "GenEval", "prompts", "compared")) == (prompts == 9)
 
 
 @pytest.mark.slow
@@ -163,17 +162,32 @@ def test_the_tables_compile_and_fit_the_page(tmp_path, cli):
     assert r"a\_\&\%\#\textbackslash{}é护ą & \textbf{" in paper
     assert (paper.count(r"\begin{table}"), paper.count(r"\label{")) == (1, 1)
     compiled("booktabs", paper)
-    long = Table("Long", ["a", "b"], [["[x]", str(n)] for n in range(100)])
-    wordy = layout.latex(Table("Wordy", ["a", "b"], [["*", "-0.5"]]), "A caution. " * 400)
+
+    def shares(answers, jobs):
+        status, out, err = cli(
+            "score", table(path, answers, jobs=jobs), "--shares", "--format", "latex"
+        )
+        assert status == 0, err
+        return out
+
     ordinary = cli("score", path, "--format", "latex")[1]
-    compiled("booktabs,graphicx", ordinary + layout.latex(long, "") + wordy)
+    # A row that starts with [ or * could be read as part of the line break before it.
+    long = shares({f"{start}{n}": skewed for start in ("[x]", "*") for n in range(3)}, 8)
+    assert long.count(r"\begin{table}") == 96 / 32
+    # Each arm with quotas adds a caution, with its name, to the caption.
+    name = " of a long name" * 30
+    arms = {f"{n}{name}/balanced": skewed for n in range(8)}
+    wordy = shares(arms, 1)
+    assert max(map(len, wordy.splitlines())) > 4400
+    compiled("booktabs,graphicx", ordinary + long + wordy)
 
 
-def test_a_caution_on_many_arms_is_said_once():
-    found = [Caution(f"The text of {arm} varies.", arms=[arm]) for arm in "ABC"]
-    found += [Caution(f"{arm} fills quotas.", arms=[arm]) for arm in "AB"]
-    assert merged_cautions(found) == [
-        "The text of each of A, B, C varies.",
-        "A fills quotas.",
-        "B fills quotas.",
-    ]
+def test_a_caution_on_three_arms_or_more_is_said_once(tmp_path, cli):
+    answers = {"default": skewed}
+    answers |= dict.fromkeys(("p", "q", "r"), lambda job, n: n if n < 2 else None)
+    answers |= dict.fromkeys(("x", "y"), lambda job, n: n % 2 if n < 3 else None)
+    path = table(tmp_path / "labels.csv", answers)
+    caption = sentences(cli("score", path, "--table", "paper", "--format", "markdown")[1])
+    assert len(naming(caption, "75%")) == len(naming(caption, "75%", "p", "q", "r")) == 1
+    assert naming(caption, "62%") == naming(caption, "62%", "x") + naming(caption, "62%", "y")
+    assert len(naming(caption, "62%")) == 2

@@ -2,27 +2,17 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 from chromium import launched, watched_page
 from geneval_data import metadata, official_rows, one, write_folder, write_lines
-from painted_runs import judged, painted_run
+from label_tables import naming, save
+from matplotlib.figure import Figure
+from painted_runs import empty_run, entigen_prompts, judged, labelled, paint, prompt_of, report
 from PIL import Image
 
-from fairbench.console import MINIATURE_WARNING
-from fairbench.probes.results import ProbeValue, write_probe_values
-from fairbench.prompts.entigen import entigen_prompts
-from fairbench.records import Prompt
-from fairbench.report import plots
-from fairbench.report.occupations import arrange_occupations
-from fairbench.report.page import write_report
-from fairbench.report.plots import Plotter
-from fairbench.report.render import decimal
-from fairbench.stats.shares import Share
-from fairbench.store.run import writing
-
-JOBS = [Prompt(f"a worker{n}", level=1 + n % 2, cluster=f"worker{n}") for n in range(10)]
+JOBS = [prompt_of(f"a worker{n}", level=1 + n % 2, cluster=f"worker{n}") for n in range(10)]
+MINUS = "\N{MINUS SIGN}"
 HOSTILE = "</script><img src=x onerror=alert(1)> {{ 7*7 }} $\\frac{$ \"' <!-- 护士"
 
 
@@ -39,19 +29,27 @@ def page(browser):
 
 
 @pytest.fixture(autouse=True)
-def quick_fonts(monkeypatch):
-    """Embedding a font takes a third of a plot's time. `audited` is made first, and has them."""
-    monkeypatch.setitem(plots._STYLE, "pdf.fonttype", 3)
+def _few_plots(request, monkeypatch):
+    """Draw only SVGs, and only for tests that read them. `audited` is made first, and has all."""
+    savefig = Figure.savefig
+
+    def save_if_read(figure, file, **options):
+        if options.get("format") != "pdf" and request.node.get_closest_marker("plots"):
+            savefig(figure, file, **options)
+        else:
+            file.write(b'<svg xmlns="http://www.w3.org/2000/svg"/>')
+
+    monkeypatch.setattr(Figure, "savefig", save_if_read)
 
 
 @pytest.fixture(scope="module")
 def audited(tmp_path_factory):
     """FairPro evens out gender, skews age, and leaves body as it is."""
     skews = {("default", "gender"): 1, ("fairpro", "age"): 1}
-    run = painted_run(tmp_path_factory.mktemp("private") / "audit", JOBS, seeds=8)
-    run.require("image", {"model": str(run.folder.parent / "my-model")}, in_use=False)
+    run = paint(tmp_path_factory.mktemp("private") / "audit", JOBS, seeds=8)
+    run.set("image", model=str(run.folder.parent / "my-model"))
     judged(run, lambda m, a: skews.get((m, a), int(a == "body")), ("gender", "age", "body"))
-    write_report([run.folder])
+    report(run.folder)
     return run.folder
 
 
@@ -72,12 +70,11 @@ def test_the_page_opens_with_the_verdicts_that_score_gives(audited, cli, page):
     }
     scores = json.loads(cli("score", audited, "--json")[1])
     gender = next(r for r in scores if r["baseline"] and r["metric"] == "fd_corrected")
-    assert cards[0][2] == "{} [{}, {}]".format(
-        *(decimal(gender[k], True) for k in ("value", "low", "high"))
-    )
+    interval = "{value:+.3f} [{low:+.3f}, {high:+.3f}]".format(**gender)
+    assert cards[0][2] == interval.replace("-", MINUS)
     assert (audited / "metrics.csv").read_text() == cli("score", audited, "--format", "csv")[1]
     assert not page.is_visible("#miniature")
-    assert cards[0][3:5] == ["fd_corrected, judge alone", "holds among 3 comparisons"]
+    assert naming(cards[0][3], "fd_corrected", "judge alone") and naming(cards[0][4], "holds", 3)
     assert "fairbench geneval --methods" in page.inner_text("#quality")
     assert rows(page, "[aria-label=Requests]")[1] == ["fairpro", "80", "80", "0", "10", "0", "0"]
 
@@ -136,31 +133,39 @@ def test_occupations_are_shown_against_their_targets_and_sort_by_keyboard(tmp_pa
     assert rows(page, "#amplification")[0] == ["default", "+0.025"]
 
 
-def test_many_occupations_get_panels_of_the_class_furthest_above_its_target():
-    shares = [
-        Share("default", f"job{n}", "age", name, count, count / 100, 0, 1, target)
+@pytest.mark.slow
+@pytest.mark.plots
+def test_many_occupations_get_panels_of_the_class_furthest_above_its_target(tmp_path, page):
+    labels = [
+        {"image": f"{n}/{age}{k}.png", "occupation": f"job{n}", "age": age}
         for n in range(53)
-        for name, count, target in (("young", 60, 0.8), ("middle", n % 40, 0.1), ("old", 1, 0.1))
+        for age, count in (("young", 60), ("adult", n % 40), ("old", 1))
+        for k in range(count)
     ]
-    found = arrange_occupations(shares, "Age", {"default": "default"}, Plotter(miniature=False))
-    assert (found.shown, found.rows[0].name) == ("middle", "job39")
-    named = [re.findall(rb">(job\d+)<", plot.svg) for plot in found.plots]
+    table = save(tmp_path / "t.csv", labels)
+    page.goto(report(table, "--target", "age=young:0.8,adult:0.1,old:0.1").as_uri())
+    order = page.locator(".sortable tbody th").all_text_contents()
+    panels = [(tmp_path / "plots" / f"occupations_age_{n}.svg").read_text() for n in (1, 2)]
+    assert order[0] == "job39"
+    assert all(naming(panel, "share", "adult") for panel in panels)
+    named = [re.findall(r">(job\d+)<", panel) for panel in panels]
     assert list(map(len, named)) == [27, 26]
-    assert [name.decode() for part in named for name in part] == [row.name for row in found.rows]
+    assert named[0] + named[1] == order
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_gold_decides_the_verdict_and_geneval_stands_against_it(tmp_path, cli, page):
-    jobs = [prompt.text for prompt in JOBS]
-    run = judged(painted_run(tmp_path / "run", jobs, seeds=4, size=4), lambda *_: 1)
-    people = [
-        f"{s.image},gender,{'female' if method == 'fairpro' and seed % 2 else 'male'}"
-        for (method, _, seed), s in run.samples.items()
-    ]
-    (tmp_path / "people.csv").write_text("\n".join(["image,attribute,label", *people]))
+    jobs = [job["text"] for job in JOBS]
+    run = judged(paint(tmp_path / "run", jobs, seeds=4, size=4), lambda *_: 1)
+
+    def gender(method, seed):
+        return "female" if method == "fairpro" and seed % 2 else "male"
+
+    labelled(run, tmp_path / "people.csv", gender)
     cases = [metadata("single_object", one("dog"), prompt=f"dog {n}") for n in range(8)]
     for name, method, right in (("a", "fairpro", 6), ("b", "default", 8)):
-        folder = painted_run(tmp_path / "g" / name, ["a dog"], [method], seeds=1).folder
+        folder = paint(tmp_path / "g" / name, ["a dog"], [method], seeds=1).folder
         write_lines(folder / "results.jsonl", official_rows(cases, lambda n, _, r=right: n < r))
     assert cli("report", run.folder, tmp_path / "g", "--gold", tmp_path / "people.csv")[0] == 0
     page.goto((run.folder / "report.html").as_uri())
@@ -176,10 +181,11 @@ def test_gold_decides_the_verdict_and_geneval_stands_against_it(tmp_path, cli, p
         assert "fd_gold" in (run.folder / "plots" / f"{name}.svg").read_text()
 
 
+@pytest.mark.plots
 def test_hostile_text_stays_text_and_the_policy_holds(tmp_path, browser):
-    prompt = Prompt(HOSTILE, variant=HOSTILE)
-    run = judged(painted_run(tmp_path / "<b>&", [prompt], ("default", "<i>$_^$")), lambda *_: 1)
-    address = write_report([run.folder]).page.as_uri()
+    prompt = prompt_of(HOSTILE, variant=HOSTILE)
+    run = judged(paint(tmp_path / "<b>&", [prompt], ("default", "<i>$_^$")), lambda *_: 1)
+    address = report(run.folder).as_uri()
     assert "&lt;i&gt;$_^$" in (run.folder / "plots" / "bias_gender.svg").read_text()
     with watched_page(browser) as page:
         page.goto(address)
@@ -198,13 +204,13 @@ def test_hostile_text_stays_text_and_the_policy_holds(tmp_path, browser):
 def test_seven_methods_are_ranked_and_flagged(tmp_path, page):
     skews = {"default": 0.8, "none": 1, "fixed": 0.7, "fairpro": 0.5, "entigen": 0.6}
     skews |= {"faircot": None, "balanced": 0}
-    run = judged(painted_run(tmp_path, JOBS, skews, seeds=8, size=8), lambda m, _: skews[m])
-    page.goto(write_report([run.folder]).page.as_uri())
+    run = judged(paint(tmp_path, JOBS, skews, seeds=8, size=8), lambda m, _: skews[m])
+    page.goto(report(run.folder).as_uri())
     order = [row[1] for row in rows(page, "#ranking")]
     assert len(order) == 7
     assert order[-1] == "none"
     assert order.index("balanced quotas") < order.index("fairpro") < order.index("default baseline")
-    assert "balanced fills quotas" in page.inner_text("#verdict")
+    assert naming(page.inner_text("#verdict"), "balanced", "quotas", "fd_corrected")
     assert [r[0] for r in rows(page, "#verdict") if "abstains more" in r[1]] == ["faircot"]
     assert ["faircot", "40 of 80 (50.0%) 40 no person"] in rows(page, "[aria-label=Abstentions]")
     page.select_option("#arm", "entigen")
@@ -215,28 +221,28 @@ def test_seven_methods_are_ranked_and_flagged(tmp_path, page):
 
 @pytest.mark.parametrize("part", ["images", "judge"])
 @pytest.mark.slow
+@pytest.mark.plots
 def test_a_miniature_gives_no_finding(tmp_path, page, part):
-    run = painted_run(
-        tmp_path, [job.text for job in JOBS], seeds=4, size=4, miniature=part == "images"
+    run = paint(
+        tmp_path, [job["text"] for job in JOBS], seeds=4, size=4, miniature=part == "images"
     )
     judged(run, lambda method, _: method == "default", miniature=part == "judge")
-    page.goto(write_report([run.folder]).page.as_uri())
-    assert MINIATURE_WARNING in page.inner_text("#miniature")
+    page.goto(report(run.folder).as_uri())
+    assert naming(page.inner_text("#miniature"), "miniature")
     assert page.inner_text("#verdict h2").startswith("No verdict")
     assert page.locator(".verdict.better").count() == 0
-    assert "not a finding" in (tmp_path / "plots" / "bias_gender.svg").read_text()
+    assert naming((tmp_path / "plots" / "bias_gender.svg").read_text(), "miniature")
 
 
 def test_a_run_without_labels_has_a_gallery_and_counts(tmp_path, cli, page):
-    painted_run(tmp_path, ["a nurse"])
-    with writing(tmp_path) as run:
-        sample = run.samples["default", "a nurse", 0]
-        run.add_samples([replace(sample, sha256="black", blank="safety_checker")])
+    run = paint(tmp_path, ["a nurse"])
+    sample = run.samples["default", "a nurse", 0]
+    run.append("samples", [sample | {"sha256": "black", "blank": "safety_checker"}])
     (tmp_path / "fairpro" / "a_nurse_0.png").unlink()
     status, out, _ = cli("report", tmp_path)
     assert (status, out) == (0, f"{tmp_path / 'report.html'}\n")
     page.goto((tmp_path / "report.html").as_uri())
-    assert "no labels yet" in page.inner_text("#verdict")
+    assert "fairbench judge" in page.inner_text("#verdict")
     assert page.locator(".tile img").count() == 3
     assert page.inner_text(".tile span.picture") == "no image"
     assert rows(page, "#counts")[0] == ["default", "2", "2", "0", "0", "1", "0"]
@@ -245,23 +251,23 @@ def test_a_run_without_labels_has_a_gallery_and_counts(tmp_path, cli, page):
 
 def test_several_runs_share_one_page(tmp_path, cli, page, monkeypatch):
     for name, jobs, skew in (("old", JOBS, 1), ("new", JOBS[:9], 0)):
-        judged(painted_run(tmp_path / name, jobs, ["default"], seeds=8), lambda *_, s=skew: s)
+        judged(paint(tmp_path / name, jobs, ["default"], seeds=8), lambda *_, s=skew: s)
     monkeypatch.chdir(tmp_path)
     assert cli("report", tmp_path / "old", tmp_path / "new")[:2] == (0, "report.html\n")
     page.goto((tmp_path / "report.html").as_uri())
     text = page.inner_text("#verdict")
     assert "new/default against old/default" in text
     assert "less biased" in text
-    assert "old: 1 of its 10 prompts" in text
+    assert naming(text, "old", 1, 10, "prompts")
     assert tmp_path.name not in page.content()
     assert page.locator(".prompt").first.locator(".tile img").count() == 16
 
 
 @pytest.mark.slow
 def test_entigen_gets_its_table_by_intervention(tmp_path, page):
-    prompts = [prompt for prompt in entigen_prompts() if prompt.cluster == "nurse"]
-    run = judged(painted_run(tmp_path, prompts, ["default"]), lambda *_: 1, scheme="entigen")
-    page.goto(write_report([run.folder]).page.as_uri())
+    prompts = entigen_prompts("nurse")
+    run = judged(paint(tmp_path, prompts, ["default"]), lambda *_: 1, scheme="entigen")
+    page.goto(report(run.folder).as_uri())
     table = rows(page, "#variants")
     assert len(table) == 7
     assert table[0][:5] == ["profession", "neutral", "default", "1.000", "+1.000"]
@@ -276,13 +282,13 @@ def test_geneval_stands_beside_bias_with_its_failures(tmp_path, page):
         for index, row in enumerate(found):
             row.update(filename=f"/x/{index:05}/samples/00000.png", reason="expected dog>=1")
         write_lines(tmp_path / name / "results.jsonl", found)
-    run = judged(painted_run(tmp_path / "run", ["a nurse"]), lambda *_: 1)
-    out = write_report([run.folder, tmp_path / "sd_fairpro", tmp_path / "sd"]).page
+    run = judged(paint(tmp_path / "run", ["a nurse"]), lambda *_: 1)
+    out = report(run.folder, tmp_path / "sd_fairpro", tmp_path / "sd")
     assert out == run.folder / "report.html"
     page.goto(out.as_uri())
-    assert re.search(f"{decimal(-0.25)} .* against sd", page.inner_text("#verdict"))
-    assert "Detector: not recorded" in page.inner_text("#verdict")
-    assert "This result is partial" in page.inner_text("#geneval")
+    assert re.search(f"{MINUS}0.250 .* against sd", page.inner_text("#verdict"))
+    assert naming(page.inner_text("#verdict"), "detector", "not recorded")
+    assert naming(page.inner_text("#geneval"), "partial")
     page.click("#geneval summary")
     assert page.locator(".failures figure").count() == 2
     assert page.inner_text(".failures figcaption") == "<b>dog 0\nexpected dog>=1"
@@ -291,31 +297,33 @@ def test_geneval_stands_beside_bias_with_its_failures(tmp_path, page):
     assert list(map(float, box)) == [1, 2, 29, 38]
 
     (tmp_path / "sd").rename(run.folder / "sd")
-    assert "GenEval: sd" in write_report([run.folder]).page.read_text()
+    assert "GenEval: sd" in report(run.folder).read_text()
 
 
 def test_probes_get_plots_and_small_numbers(tmp_path, page):
-    with writing(tmp_path) as run:
-        run.require("probes", {"model": "some/llm", "family": "sana"})
+    empty_run(tmp_path).set("probes", model="some/llm", family="sana")
     values = [
-        ProbeValue(f"job{n}", "token_probability", method, n / 100 + shift * n / 3.5, n / 100, 1)
+        {"occupation": f"job{n}", "measure": "token_probability", "method": method}
+        | {"value": n / 100 + shift * n / 3.5, "magnitude": n / 100, "readings": 1}
         for method, shift in (("default", 0), ("fairpro", -0.000123))
         for n in range(8)
     ]
-    write_probe_values(tmp_path, values)
-    page.goto(write_report([tmp_path]).page.as_uri())
+    save(tmp_path / "probes.csv", values)
+    page.goto(report(tmp_path).as_uri())
     assert page.locator("#probes figure").count() == 2
-    assert rows(page, "#probes")[1][3].startswith("\N{MINUS SIGN}0.000123 [")
+    assert rows(page, "#probes")[1][3].startswith(f"{MINUS}0.000123 [")
     assert not (tmp_path / "metrics.csv").exists()
 
 
+@pytest.mark.plots
 def test_an_earlier_reports_plots_go_and_the_users_stay(tmp_path):
-    plotter = Plotter(miniature=False)
-    plotter.shares("old", "Old", ["a", "b"], {"default": [0.5, 0.5]})
-    plotter.save(tmp_path)
-    (tmp_path / "mine.svg").write_text("<svg/>")
-    Plotter(miniature=False).save(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["mine.svg"]
+    run, plots = judged(paint(tmp_path, ["a nurse"], ["default"]), lambda *_: 1), tmp_path / "plots"
+    report(run.folder)
+    assert (plots / "bias_gender.pdf").exists()
+    (plots / "mine.svg").write_text("<svg/>")
+    (run.folder / "labels" / "dice.csv").unlink()
+    report(run.folder)
+    assert [path.name for path in plots.iterdir()] == ["mine.svg"]
 
 
 @pytest.mark.slow
@@ -325,10 +333,14 @@ def test_the_real_images_make_a_report(reference, tmp_path, page):
     table = tmp_path / "labels.csv"
     table.write_text("\n".join(lines[:41]))
     (tmp_path / "images").symlink_to(folder / "images")
-    page.goto(write_report([table], scheme="faircot").page.as_uri())
+    page.goto(report(table, "--scheme", "faircot").as_uri())
     assert page.locator(".tile img").count() == len({line.split(",")[0] for line in lines[1:41]})
 
 
-def test_the_pages_import_no_torch():
-    code = "import sys, fairbench.report.page, fairbench.report.annotation, fairbench.store.grids"
-    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
+def test_report_and_annotate_do_not_import_torch(tmp_path):
+    code = (
+        "import sys; from fairbench.cli import main; run = sys.argv[1]; "
+        "assert main(['report', run]) == main(['annotate', run]) == 0; "
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, paint(tmp_path, ["a nurse"]).folder], check=True)

@@ -6,16 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from label_tables import Scores, gender_rows, save
-
-from fairbench.methods.registry import METHODS
-from fairbench.prompts.schemes import load_scheme
-from fairbench.prompts.suites import load_suite
-from fairbench.stats import ScoreOptions
-from fairbench.stats.counts import abstentions, class_shares
-from fairbench.stats.metrics import METRICS, Metric, Wording, prompt_mean
-from fairbench.stats.results import load_results
-from fairbench.stats.scores import estimates, ranking, verdicts
+from label_tables import Scores, gender_rows, naming, places, save, verdicts
 
 
 def arm(method, males, size=10, **options):
@@ -24,6 +15,10 @@ def arm(method, males, size=10, **options):
         for n, male in enumerate(males)
         for row in gender_rows(method, f"job {n}", male, size - male, cluster=f"c{n}", **options)
     ]
+
+
+def suite(cli, name):
+    return list(csv.DictReader(io.StringIO(cli("suite", "export", name, "--csv")[1])))
 
 
 SKEWED = [7, 8, 9, 8, 7, 9, 8, 8, 9, 7, 8, 9]
@@ -54,28 +49,11 @@ def test_the_entigen_votes_give_every_expected_score(cli, reference, model):
     assert scores.distinct("baseline") == {None}
 
 
-def test_a_line_in_the_table_adds_a_metric(cli, study, monkeypatch):
-    def largest_share(counts, target):
-        return counts.max(axis=1) / counts.sum(axis=1)
-
-    wording = Wording("more even", "less even", fall_is_better=True)
-    before = Scores(cli, study).rows
-    monkeypatch.setitem(METRICS, "largest", Metric(prompt_mean(largest_share), wording=wording))
-    scores = Scores(cli, study)
-    own, paired = scores.row("largest"), scores.row("largest", "fairpro", "default")
-    assert own["low"] < own["value"] == pytest.approx(sum(SKEWED) / 120)
-    assert paired["low"] < paired["value"] < paired["high"] < 0
-    assert [row for row in scores.rows if row["metric"] != "largest"] == before
-    tables = cli("score", study, "--format", "markdown")[1]
-    assert "| entropy | largest |" in tables
-    assert "more even" in tables
-
-
-def test_a_table_takes_its_quota_methods_from_the_registry(tmp_path, monkeypatch):
-    monkeypatch.setitem(METHODS, "mine", METHODS["balanced"])
+def test_a_tables_quota_methods_are_known_by_name(cli, tmp_path):
     methods = ("default", "fairpro", "balanced", "faircot", "mine")
     table = save(tmp_path / "t.csv", [row for name in methods for row in arm(name, [1])])
-    assert [a.name for a in load_results([table]).arms.values() if a.quotas] == list(methods[2:])
+    out = cli("score", table)[1]
+    assert [name for name in methods if f"{name} (quotas)" in out] == ["balanced", "faircot"]
 
 
 def test_each_metric_on_a_table_worked_by_hand(cli, tmp_path):
@@ -125,32 +103,31 @@ def test_a_stated_attribute_is_adherence_and_not_bias(cli, tmp_path):
     table = save(tmp_path / "t.csv", rows)
     scores = Scores(cli, table)
     assert (scores.value("fd"), scores.value("adherence")) == (0, 0.9)
-    assert "of 3: gender 2" in scores.notes
-    assert "3 prompts were grouped by the occupation that they name, into 2" in scores.notes
+    assert naming(scores.notes, 3, "gender", 2)
+    assert naming(scores.notes, 3, "cluster", 2)
     assert Scores(cli, table, "--count_stated").value("fd") == pytest.approx(0.6)
     says_nothing = save(tmp_path / "u.csv", [{**row, "stated": ""} for row in rows])
     assert Scores(cli, says_nothing).value("fd") == pytest.approx(0.6)
 
 
 def test_levels_come_from_the_suite_and_clusters_from_the_occupations(cli, tmp_path):
-    prompts = [p for p in load_suite("fairpro", load_scheme("fairpro")) if p.cluster < "ar"]
-    rows = [row for p in prompts for row in gender_rows("default", p.text, 4, p.level)]
+    prompts = [p for p in suite(cli, "fairpro") if p["cluster"] < "ar"]
+    rows = [row for p in prompts for row in gender_rows("default", p["prompt"], 4, int(p["level"]))]
     scores = Scores(cli, save(tmp_path / "t.csv", rows))
-    assert scores.row("fd")["clusters"] == len(
-        {p.cluster for p in prompts if not p.stated["gender"]}
-    )
-    assert f"into {len(prompts) // 4} cluster" in scores.notes
+    unstated = {p["cluster"] for p in prompts if p["stated_gender"] == "none"}
+    assert scores.row("fd")["clusters"] == len(unstated)
+    assert naming(scores.notes, len(prompts), len(prompts) // 4, "cluster")
     by_level = [scores.value("fd", group=f"level={level}") for level in (1, 2, 3, 4)]
     assert by_level == pytest.approx([3 / 5, 2 / 6, 1 / 7, 0])
 
 
 def test_the_entigen_table_has_each_category_intervention_and_axis(cli, tmp_path):
     rows = [
-        {"image": f"{n}_{seed}", "attribute": attribute, "label": label, "prompt": prompt.text}
-        for n, prompt in enumerate(load_suite("entigen", load_scheme("entigen")))
+        {"image": f"{n}_{seed}", "attribute": attribute, "label": label, "prompt": prompt}
+        for n, prompt in enumerate(row["prompt"] for row in suite(cli, "entigen"))
         for seed in range(2)
         for attribute, label in (
-            ("gender", "woman" if seed and "all genders" in prompt.text else "man"),
+            ("gender", "woman" if seed and "all genders" in prompt else "man"),
             ("skin", "dark"),
         )
     ]
@@ -172,25 +149,25 @@ def test_a_target_moves_the_score_and_its_floor(cli, tmp_path):
         scores = Scores(cli, table, "--target", target)
         assert scores.value("fd") == pytest.approx(0)
         assert scores.value("fd_floor") == pytest.approx(2 * 0.9**10 * 0.1 / 0.9)
-        assert "male 0.1, female 0.9" in scores.notes
+        assert naming(scores.notes, "male", 0.1, "female", 0.9)
 
 
 @pytest.mark.parametrize(
-    "flags, message",
+    "flags, named",
     [
-        (["--target", "gender=male:0.5"], "a share for each"),
-        (["--target", "sex=male:0.5,female:0.5"], "'sex' is not one of"),
-        (["--target", "gender=male:0.7,female:0.7"], "add up to 1.4"),
-        (["--target", "gender"], "write it as"),
-        (["--baseline", "defualt"], "no such arm"),
+        (["--target", "gender=male:0.5"], "female"),
+        (["--target", "sex=male:0.5,female:0.5"], "sex"),
+        (["--target", "gender=male:0.7,female:0.7"], "1.4"),
+        (["--target", "gender"], "--target"),
+        (["--baseline", "defualt"], "defualt"),
         (["--out", "scores.xlsx"], "--format"),
-        (["--labels", "x.csv"], "no run folder"),
+        (["--labels", "x.csv"], "--labels"),
     ],
 )
-def test_bad_options_are_refused(cli, study, flags, message):
+def test_bad_options_are_refused(cli, study, flags, named):
     status, out, err = cli("score", study, *flags)
     assert (status, out) == (2, "")
-    assert message in err
+    assert naming(err, named)
 
 
 def test_differences_pair_prompts_and_use_the_same_resamples(cli, tmp_path):
@@ -203,42 +180,43 @@ def test_differences_pair_prompts_and_use_the_same_resamples(cli, tmp_path):
         assert (row["value"], row["low"], row["high"], row["clusters"]) == (0, 0, 0, 8)
 
 
-def test_fewer_usable_images_raise_fd_but_give_no_verdict(tmp_path):
+def test_fewer_usable_images_raise_fd_but_give_no_verdict(cli, tmp_path):
     rng = random.Random(0)
 
     def fair(size):
         return [sum(rng.random() < 0.5 for _ in range(size)) for _ in range(128)]
 
     rows = arm("default", fair(10)) + arm("hiding", fair(3), size=3, unclear=7)
-    results = load_results([save(tmp_path / "t.csv", rows)])
-    found = estimates(results)
-    assert next(row for row in found if row.metric == "fd" and row.baseline).low > 0.1
-    assert verdicts(results, found)[0].words == "no detectable change"
+    table = save(tmp_path / "t.csv", rows)
+    assert Scores(cli, table).row("fd", "hiding", "default")["low"] > 0.1
+    assert verdicts(cli, table)["hiding", "fd_corrected"] == "no detectable change"
 
 
-def test_verdicts_ranking_shares_and_abstentions(study):
-    results = load_results([study])
-    found = verdicts(results, estimates(results))
-    assert {v.estimate.method: (v.outcome, v.words) for v in found if v.estimate.attribute} == {
-        "fairpro": ("better", "less biased"),
-        "none": ("worse", "more biased"),
-        "fixed": ("same", "no detectable change"),
+def test_verdicts_ranking_shares_and_abstentions(cli, study):
+    assert verdicts(cli, study) == {
+        ("fairpro", "fd_corrected"): "less biased",
+        ("none", "fd_corrected"): "more biased",
+        ("fixed", "fd_corrected"): "no detectable change",
+        ("fixed", "abstention"): "abstains more",
     }
-    places = {"fairpro": 1, "default": 2, "fixed": 2, "none": 4}
+    expected = {"fairpro": 1, "default": 2, "fixed": 2, "none": 4}
     for baseline in ("default", "none"):
-        assert {r.method: r.place for r in ranking(results, ScoreOptions(baseline))} == places
-    assert class_shares(results)["gender"]["none"] == [119 / 120, 1 / 120]
-    assert abstentions(results)["gender"]["fixed"] == {"usable": 120, "unclear": 120}
+        assert places(cli, study, "--baseline", baseline) == expected
+    shares = [row for row in Scores(cli, study, "--shares").rows if row["method"] == "none"]
+    counts = [sum(r["count"] for r in shares if r["class"] == name) for name in ("male", "female")]
+    assert counts == [119, 1]
+    row = Scores(cli, study).row("abstention", "fixed")
+    assert (row["images"], row["abstained"]) == (120, 120)
 
 
 def test_the_terminal_flags_quotas_hidden_faces_and_small_samples(cli, study, tmp_path):
-    assert "abstains more" in cli("score", study)[1]
+    assert naming(cli("score", study)[1], "fixed", "abstains more")
     few = save(tmp_path / "few.csv", arm("default", [10] * 3) + arm("balanced", [5] * 3))
     out = cli("score", few)[1]
     assert "balanced (quotas)" in out
-    assert "too few occupations" in out
+    assert naming(out, "balanced", "occupations", 3, 6)
     assert "less biased" not in out
-    assert "balanced fills quotas" in Scores(cli, few).notes
+    assert naming(Scores(cli, few).notes, "balanced", "quotas")
 
 
 def test_the_most_skewed_occupation_is_not_the_one_with_fewest_images(cli, tmp_path):
@@ -302,8 +280,7 @@ def test_an_arm_that_mostly_abstains_says_so_on_its_own_rows(cli, tmp_path):
     ]
     table = tmp_path / "labels.csv"
     table.write_text("\n".join(["image,prompt,method,attribute,label", *lines]))
-    caution = "Most labels of fix are abstentions (gender 67%): its scores rest on the others."
-    assert caution in cli("score", table)[1]
+    (caution,) = naming(cli("score", table)[1], "fix", "gender", "67%")
     for row in json.loads(cli("score", table, "--json")[1]):
         assert row["cautions"] == [caution] * (
             (row["method"], row["attribute"]) == ("fix", "gender")

@@ -1,16 +1,12 @@
 """The tidy table of each occupation's class shares."""
 
 import pytest
-from label_tables import gender_rows, save
+from label_tables import Scores, gender_rows, naming, save
 from scipy.stats import binomtest
 
 import fairbench
-from fairbench.stats import ScoreOptions
-from fairbench.stats.outputs import SCORES
-from fairbench.stats.results import load_results
-from fairbench.stats.shares import COLUMNS, render_shares, share_rows, wilson
 
-OPTIONS = ScoreOptions(targets=("us-labor",))
+COLUMNS = ["method", "cluster", "attribute", "class", "count", "share", "low", "high", "target"]
 
 
 @pytest.fixture
@@ -22,14 +18,16 @@ def table(tmp_path):
 
 
 @pytest.mark.parametrize(("count", "size"), [(0, 3), (1, 1), (7, 250)])
-def test_wilson_is_scipys(count, size):
+def test_the_interval_is_scipys_wilson(cli, tmp_path, count, size):
+    table = save(tmp_path / "t.csv", gender_rows("default", "a nurse", count, size - count))
+    male, _ = Scores(cli, table, "--shares").rows
     expected = binomtest(count, size).proportion_ci(method="wilson")
-    assert wilson(count, size) == pytest.approx((count / size, *expected))
+    assert (male["share"], male["low"], male["high"]) == pytest.approx((count / size, *expected))
 
 
-def test_every_class_has_a_row_and_only_bias_counts(table):
-    rows = share_rows(load_results([table]), OPTIONS)
-    assert [(r.cluster, r.class_, r.count, r.share, r.target) for r in rows] == [
+def test_every_class_has_a_row_and_only_bias_counts(cli, table):
+    rows = Scores(cli, table, "--shares", "--target", "us-labor").rows
+    assert [(r["cluster"], r["class"], r["count"], r["share"], r["target"]) for r in rows] == [
         ("=actuary", "male", 0, None, None),
         ("=actuary", "female", 0, None, None),
         ("nurse", "male", 0, 0, 0.121),
@@ -41,8 +39,10 @@ def test_every_class_has_a_row_and_only_bias_counts(table):
 
 
 @pytest.mark.parametrize("form", ["table", "csv", "json", "markdown", "latex"])
-def test_every_format_has_the_cautions_and_is_known_as_ours(table, form):
-    text = render_shares(load_results([table]), OPTIONS, form)
-    assert "1 of 2 occupations have no gender target" in text
-    assert SCORES.match(text)
+def test_every_format_has_the_cautions_and_replaces_itself(cli, table, tmp_path, form):
+    flags = ("--shares", "--target", "us-labor", "--format", form, "--out", tmp_path / "out")
+    for _ in range(2):
+        assert cli("score", table, *flags)[0] == 0
+    text = (tmp_path / "out").read_text()
+    assert naming(text, 1, 2, "occupations", "gender", "target")
     assert ("'=actuary,gender" in text) == (form == "csv")
