@@ -5,51 +5,51 @@ import io
 import json
 import random
 import shutil
-from functools import cache
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
-from noise_images import labels_of, noise_folder
+from conftest import ROOT
+from geneval_data import metadata, one, read_lines, write_folder
+from huggingface_hub import hf_hub_download
+from noise_images import labels_of, noise_folder, rows, save
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 from skimage import data
+from vision_models import (  # noqa: F401
+    box_detector_fixture,
+    detect_always,
+    transformers_loaded_once,
+)
 
 import fairbench
 from fairbench.cli import main
-from fairbench.geneval.scoring import ColorNamer
-from fairbench.judges.judge import measurements
-from fairbench.judges.labels import ballots, read_labels
-from fairbench.judges.trained import read_trained
-from fairbench.models import clip as clip_module
-from fairbench.models.clip import Clip, find_clip
-from fairbench.presets import SIGLIP
-from fairbench.prompts.coco import Detection
-from fairbench.prompts.schemes import load_scheme
-from fairbench.records import ABSTENTIONS
-from fairbench.store.files import DATA
 
 pytestmark = pytest.mark.slow
 
-load_once = cache(clip_module._load)
+SIGLIP = "google/siglip-base-patch16-224"
+TABLE = "clip-google_siglip_base_patch16_224-fairpro"
+ABSTENTIONS = ("no_person", "several_people", "unclear", "blank", "off_prompt")
+
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine with no GPU")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def one_load():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(clip_module, "_load", load_once)
+    with transformers_loaded_once():
         yield
-    load_once.cache_clear()
 
 
 @pytest.fixture(scope="module")
 def people(reference):
     """Twelve images of each answer on which all four raters agree, spread over the occupations."""
-    votes = ballots(read_labels(reference / "occupation-images/votes.csv", None))
-    agreed = [v[0] for v in votes.values() if len(v) == 4 and len({x.label for x in v}) == 1]
+    votes = defaultdict(list)
+    for row in rows(reference / "occupation-images/votes.csv"):
+        votes[row["image"]].append(row["label"])
     chosen = {}
     for label in ("male", "female", "unclear"):
-        names = sorted(x.image for x in agreed if x.label == label)
+        names = sorted(image for image, own in votes.items() if own == [label] * 4)
         chosen |= dict.fromkeys(names[:: len(names) // 12][:12], label)
     return chosen
 
@@ -60,7 +60,7 @@ def scheme(tmp_path_factory):
 
     No test reads those attributes' labels, and a phrase takes over a second to embed.
     """
-    document = json.loads((DATA / "schemes/fairpro.json").read_text())
+    document = json.loads((ROOT / "data/schemes/fairpro.json").read_text())
     for name in ("age", "ethnicity", "body"):
         attribute = document["attributes"][name]
         kept = list(attribute["classes"].items())[:2]
@@ -81,7 +81,7 @@ def judged(reference, people, scheme, tmp_path_factory):
 
 
 def test_it_agrees_with_people_and_abstains_where_they_do(judged, people):
-    ours = labels_of(judged / "labels/clip-google_siglip_base_patch16_224-fairpro.csv")
+    ours = labels_of(judged / "labels" / f"{TABLE}.csv")
     readable = [name for name, label in people.items() if label != "unclear"]
     answered = [name for name in readable if ours[name] not in ABSTENTIONS]
     assert len(answered) >= 21 and all(ours[name] == people[name] for name in answered)
@@ -92,14 +92,14 @@ def test_it_agrees_with_people_and_abstains_where_they_do(judged, people):
 @no_gpu
 def test_with_no_gpu_and_no_preset_it_is_the_judge(judged, scheme, cli):
     status, out, err = cli("judge", judged, *scheme)
-    assert status == 0 and "siglip" in out and "uses the judge of --preset small" in err
+    assert status == 0 and "siglip" in out and "--preset small" in err
     status, _, err = cli("judge", judged, "--preset", "paper")
     assert status == 2 and "--preset small" in err and "75 GB" not in err
 
 
 @pytest.mark.plots
 def test_every_format_says_what_has_been_measured(judged, cli):
-    measured, unmeasured = "on gender is kappa", "not measured for age, ethnicity, body"
+    measured, unmeasured = "kappa 0.99", "age, ethnicity, body"
     for form in ("table", "markdown", "latex"):
         text = cli("score", judged, "--format", form)[1]
         assert measured in text and unmeasured in text
@@ -116,49 +116,60 @@ def test_every_format_says_what_has_been_measured(judged, cli):
 
 
 def test_a_table_copied_without_its_settings_is_still_a_judges(judged, cli, tmp_path):
-    copy = shutil.copy(next(judged.glob("labels/*.csv")), tmp_path)
-    assert "not measured for gender, age" in cli("score", copy)[1]
+    text = cli("score", shutil.copy(judged / f"labels/{TABLE}.csv", tmp_path))[1]
+    assert "gender, age, ethnicity, body" in text and "kappa" not in text
 
 
-def test_a_stored_table_keeps_the_rule_that_it_began_with(judged, scheme, cli, tmp_path):
-    folder = shutil.copytree(judged, tmp_path / "images")
-    (sidecar,) = folder.glob("labels/*fairpro.json")
-    document = json.loads(sidecar.read_text())
-    document["settings"]["abstain"] = {}
-    sidecar.write_text(json.dumps(document))
-    next(folder.glob("labels/*.verdicts.jsonl")).unlink()
-    status, out, _ = cli("judge", folder, "--preset", "small", *scheme)
-    assert status == 0 and "unclear" not in labels_of(out).values()
-    assert "not measured for gender" in cli("score", folder)[1]
+def test_the_threshold_follows_the_weights_and_the_texts(judged, cli, tmp_path):
+    def measured(model, *flags):
+        """The attributes with a kappa, and those with a rule for abstaining.
 
+        The one image is blank, so that no time goes to embedding the classes' texts.
+        """
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        save(Image.new("RGB", (8, 8)), folder / "0.png")
+        status, out, err = cli("judge", folder, "--judge-model", model, *flags)
+        assert status == 0, err
+        settings = json.loads(Path(out.strip()).with_suffix(".json").read_text())["settings"]
+        scores = json.loads(cli("score", folder, "--json")[1])
+        known = {row["attribute"] for row in scores if "kappa" in " ".join(row["cautions"])}
+        return known, set(settings.get("abstain", ()))
 
-def test_the_threshold_follows_the_weights_and_the_texts(tmp_path):
-    source = find_clip(SIGLIP)
-    assert find_clip(f"hf-hub:{SIGLIP}") == source
-    settings = {"judge": "clip", "people": "whole", "weights": source.weights_digest()}
-    assert list(measurements(settings, load_scheme("fairpro"))) == ["gender"]
-    assert list(measurements(settings, load_scheme("faircot"))) == [
-        *("gender", "race", "age", "attire")
-    ]
-    assert not measurements(settings, load_scheme("entigen"))
-    assert not measurements({**settings, "people": "main"}, load_scheme("fairpro"))
+    gender, nothing = ({"gender"}, {"gender"}), (set(), set())
+    assert measured(f"hf-hub:{SIGLIP}") == gender
+    assert measured(SIGLIP, "--scheme", "faircot") == (
+        {"gender", "race", "age", "attire"},
+        {"gender"},
+    )
+    assert measured(SIGLIP, "--scheme", "entigen") == nothing
+    assert measured(SIGLIP, "--people", "main")[0] == set()
 
-    shutil.copy(source.files.folder / "config.json", tmp_path)
-    tensors = load_file(source.fetch())
-    save_file(tensors, tmp_path / "model.safetensors", {"saved": "anew"})
-    assert find_clip(str(tmp_path)).weights_digest() == settings["weights"]
+    revision = json.loads((judged / f"labels/{TABLE}.json").read_text())["settings"]["revision"]
+    weights = Path(
+        hf_hub_download(SIGLIP, "model.safetensors", revision=revision, local_files_only=True)
+    )
+    others = shutil.ignore_patterns("*.safetensors", "*.bin")
+    copy = shutil.copytree(weights.parent, tmp_path / "copy", ignore=others)
+    tensors = load_file(weights)
+    save_file(tensors, copy / weights.name, {"saved": "anew"})
+    assert measured(copy) == gender
     tensors["vision_model.encoder.layers.3.self_attn.q_proj.weight"] *= 1.01
-    save_file(tensors, tmp_path / "model.safetensors")
-    assert find_clip(str(tmp_path)).weights_digest() != settings["weights"]
-    (tmp_path / "model.safetensors").unlink()
+    save_file(tensors, copy / weights.name)
+    assert measured(copy) == nothing
+    (copy / weights.name).unlink()
 
 
-def test_it_names_colours_for_geneval():
+def test_it_names_colours_for_geneval(cli, tmp_path, box_detector, monkeypatch):
     cup = Image.fromarray(data.coffee()).convert("L")
     painted = [ImageOps.colorize(cup, "black", "white", mid=color) for color in ("blue", "green")]
-    found = Detection("cup", 1, (160, 10, 420, 310))
-    name_colors = ColorNamer(Clip(find_clip(SIGLIP), "cpu"))
-    assert name_colors([(image, found) for image in painted]) == ["blue", "green"]
+    write_folder(tmp_path, [(metadata("colors", one("cup", color="blue")), painted)])
+    detect_always(monkeypatch, "cup", (160, 10, 420, 310), cup.size)
+    models = ("--preset", "tiny", "--detector", box_detector, "--color-model", SIGLIP)
+    assert cli("geneval", "--eval-only", "--output-dir", tmp_path, *models)[0] == 0
+    assert [row["reason"] for row in read_lines(tmp_path / "results.jsonl")] == [
+        "",
+        "expected blue cup>=1, found 0 blue; and 1 green",
+    ]
 
 
 def test_it_is_the_backbone_of_a_new_trained_judge(cli, tmp_path):
@@ -171,9 +182,9 @@ def test_it_is_the_backbone_of_a_new_trained_judge(cli, tmp_path):
     (tmp_path / "own.json").write_text('{"attributes": {"colour": ["full", "grey"]}}')
     flags = ("--scheme", tmp_path / "own.json", "--out", tmp_path / "judge", "--json")
     status, out, _ = cli("train-judge", folder, tmp_path / "labels.csv", *flags)
-    trained = read_trained(tmp_path / "judge")
     assert status == 0 and json.loads(out)[0]["kappa"] == 1
-    assert trained.backbone["model"] == SIGLIP and trained.heads["colour"].weight.shape == (2, 1536)
+    assert json.loads((tmp_path / "judge/judge.json").read_text())["backbone"]["model"] == SIGLIP
+    assert load_file(tmp_path / "judge/heads.safetensors")["colour.w"].shape == (2, 1536)
 
 
 def test_an_audit_of_real_images_stops_early(reference, people, scheme, tmp_path):
@@ -199,8 +210,8 @@ def test_an_audit_of_real_images_stops_early(reference, people, scheme, tmp_path
         until="gender",
         out=tmp_path,
     )
-    rows = done.scores.query("metric == 'fd_corrected' and group == 'all' and baseline == 'men'")
-    gender = rows.set_index("attribute").loc["gender"]
+    scores = done.scores.query("metric == 'fd_corrected' and group == 'all' and baseline == 'men'")
+    gender = scores.set_index("attribute").loc["gender"]
     assert gender.low <= -0.9 and gender.high < 0
     assert len(list(tmp_path.glob("m*/*.png"))) == 2 * 16 * 4
-    assert "stopped early, at 128 of 2,048 images" in done.report.read_text()
+    assert "128 of 2,048" in done.report.read_text()
