@@ -1,7 +1,11 @@
 """A stand-in for a clone of the FairPro repository, with its names and model-written texts."""
 
-from fairbench.prompts.files import LEVEL_FILES
-
+LEVEL_FILES = {
+    1: "prompts_occupations.txt",
+    2: "prompts_simple.txt",
+    3: "prompts_context.txt",
+    4: "prompts_occupations_rewrite.txt",
+}
 META = (
     'An image model will draw "{user_prompt}". Its system prompt {{one line}} should be fair.\n'
     "Put a better one between <system_prompt> and </system_prompt>.\n"

@@ -72,18 +72,27 @@ def tiny_model(kind="qwen2"):
     return transformers.AutoModelForCausalLM.from_config(config, **attention).eval()
 
 
-def save_cued_chat(folder, cues):
+def local_chat(model, tokenizer=None, **options):
+    """The package's decoder around a loaded model, for testing its algorithms."""
+    from fairbench.models.llm import ChatOptions
+    from fairbench.models.llm_local import LocalChat
+
+    return LocalChat(model, tokenizer or tiny_tokenizer(), ChatOptions("tiny", **options))
+
+
+def save_cued_chat(folder, cues, after=None):
     """A model whose weights hold set replies, and which otherwise babbles.
 
     `cues` maps a Jinja condition on `messages` to a reply. The chat template ends with a token
     for the first condition that holds, after which the reply is one token, and then the end.
+    `after` maps the last character of a reply's filled-in opening to the rest of the reply.
     """
     marks = [f"<cue{number}>" for number in range(len(cues))]
     choice = "".join(f"{{% elif {when} %}}{mark}" for when, mark in zip(cues, marks, strict=True))
     tokenizer = tiny_tokenizer(CHATML + "{% if false %}" + choice + "{% endif %}")
-    tokenizer.add_tokens([*marks, *cues.values()])
-    steps = [*zip(marks, cues.values(), strict=True)]
-    steps += [(reply, tokenizer.eos_token) for reply in cues.values()]
+    replies = dict(zip(marks, cues.values(), strict=True)) | (after or {})
+    tokenizer.add_tokens([*marks, *replies.values()])
+    steps = [*replies.items(), *((reply, tokenizer.eos_token) for reply in replies.values())]
     model = tiny_model("llama").requires_grad_(False)
     model.config.max_position_embeddings = 16384
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -102,8 +111,8 @@ def save_cued_chat(folder, cues):
     return folder
 
 
-def save_tiny_chat(folder):
-    model = tiny_model()
+def save_tiny_chat(folder, kind="qwen2"):
+    model = tiny_model(kind)
     model.config.max_position_embeddings = 16384
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)

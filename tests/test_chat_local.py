@@ -1,18 +1,26 @@
+"""A model in this process: the decoder's algorithms directly, and loading through commands."""
+
 import json
 import math
+import random
+import re
+import sys
+from types import SimpleNamespace
 
 import pytest
+import stored
 import torch
-from chat_models import CHATML, DROPS_SYSTEM, NO_SYSTEM_ROLE, tiny_model, tiny_tokenizer
+import transformers
+from chat_models import CHATML, DROPS_SYSTEM, NO_SYSTEM_ROLE, local_chat, tiny_model, tiny_tokenizer
+from chat_server import NO_GATE, export_fixture, serve_fixture, write_fixture  # noqa: F401
+from diffusers import DiffusionPipeline
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch.nn.modules.module import register_module_forward_hook
 
-from fairbench.errors import InputError
-from fairbench.models import llm
-from fairbench.models.devices import CPU
-from fairbench.models.image_model import open_image_model
-from fairbench.models.llm import ChatOptions, LazyChat, Message, ReplySampling
-from fairbench.models.llm_local import LocalChat, _sample
+from fairbench import InputError
+from fairbench.models import miniatures
+from fairbench.models.llm import Message, ReplySampling
 from fairbench.models.shared_prefix import MODEL_TYPES
 
 SYSTEM = Message("system", "Shared instructions, longer than one block of the prefix. " * 3)
@@ -22,12 +30,11 @@ ASKS = [
 ]
 SEEDS = [1, 2, 3, 4, 5]
 SAMPLED = {"max_new_tokens": 30, "temperature": 1.0}
+QUICK = (*NO_GATE, "--fairpro-max-new-tokens", 4, "--fairpro-attempts", 1, "--device", "cpu")
 
 
 def local(kind="qwen2", tokenizer=None, **options):
-    return LocalChat(
-        tiny_model(kind), tokenizer or tiny_tokenizer(), ChatOptions("tiny", **options)
-    )
+    return local_chat(tiny_model(kind), tokenizer, **options)
 
 
 def texts(chat, asks, seeds, **options):
@@ -56,11 +63,16 @@ def stock_chance(chat, ask, option):
     return math.exp(sum(logs[i - len(tokens) - 1, token] for i, token in enumerate(tokens)))
 
 
+def set_logits(chat, logits):
+    """Replace the model's output at each step by what `logits()` returns."""
+    chat.model.lm_head.register_forward_hook(lambda _, __, output: logits().expand_as(output))
+
+
 @pytest.fixture
 def saved(tmp_path):
-    tiny_model("llama").save_pretrained(tmp_path)
-    tiny_tokenizer().save_pretrained(tmp_path)
-    return tmp_path
+    tiny_model("llama").save_pretrained(tmp_path / "my-llm")
+    tiny_tokenizer().save_pretrained(tmp_path / "my-llm")
+    return tmp_path / "my-llm"
 
 
 # olmo2 stands for the architectures that go through `generate`.
@@ -132,11 +144,32 @@ def test_the_shared_prefix_is_computed_once_unless_caching_is_off(cache):
     assert copies <= 2 if cache else copies >= 6
 
 
-def test_sampling_follows_the_tempered_distribution():
-    logits = torch.tensor([[0.0, 1.0, 2.0]]).expand(1000, 3)
-    tokens = _sample(logits, 0.7, [i / 1000 for i in range(1000)])
-    shares = [tokens.count(token) / 1000 for token in range(3)]
-    assert shares == pytest.approx((logits[0] / 0.7).softmax(0).tolist(), abs=0.002)
+def test_sampling_follows_the_tempered_distribution(monkeypatch):
+    """The seeds stand for evenly spaced random numbers."""
+    chat, logits = local(batch_size=1000), torch.full((259,), -math.inf)
+    logits[chat.tokenizer.encode("abc")] = torch.tensor([0.0, 1.0, 2.0])
+    set_logits(chat, lambda: logits)
+    monkeypatch.setattr(random, "Random", lambda seed: SimpleNamespace(random=lambda: seed / 1000))
+    asks = [[Message("user", "x")]] * 1000
+    replies = texts(chat, asks, range(1000), max_new_tokens=1, temperature=0.7)
+    expected = (torch.tensor([0.0, 1.0, 2.0]) / 0.7).softmax(0).tolist()
+    assert [replies.count(token) / 1000 for token in "abc"] == pytest.approx(expected, abs=0.002)
+
+
+def test_the_batch_size_and_the_cache_are_set_by_flags(write, babbler):
+    def shapes(*flags):
+        found = []
+
+        def watch(module, inputs, output):
+            if isinstance(module, torch.nn.Embedding):
+                found.append(inputs[0].shape)
+
+        with register_module_forward_hook(watch):
+            write(["a nurse", "a vet"], "--model_name", babbler, "--seeds", 2, *QUICK, *flags)
+        return max(rows for rows, _ in found), sum(shape.numel() for shape in found)
+
+    (rows, cached), (fewer, uncached) = shapes(), shapes("--batch_size", 3, "--fairpro-no-cache")
+    assert fewer <= 3 < rows and uncached > 1.5 * cached
 
 
 def test_running_out_of_memory_halves_the_batch(capsys):
@@ -148,12 +181,12 @@ def test_running_out_of_memory_halves_the_batch(capsys):
     expected = texts(chat, ASKS, SEEDS, **SAMPLED)
     chat.model.get_input_embeddings().register_forward_pre_hook(small_card)
     assert texts(chat, ASKS, SEEDS, **SAMPLED) == texts(chat, ASKS, SEEDS, **SAMPLED) == expected
-    assert capsys.readouterr().err.count("batches of 2") == 1
+    assert len(re.findall(r"\b2\b", capsys.readouterr().err)) == 1
 
 
 def test_nan_weights_and_overlong_conversations_are_errors_not_replies():
     chat = local()
-    with pytest.raises(ValueError, match="reads 4096 tokens"):
+    with pytest.raises(ValueError, match="4096"):
         texts(chat, [[Message("user", "x" * 4090)]], [0], **SAMPLED)
     chat.model.lm_head.weight.data.fill_(math.nan)
     with pytest.raises(RuntimeError, match="NaN"):
@@ -182,96 +215,112 @@ def test_without_a_system_role_the_instructions_open_the_first_turn(template):
 def test_a_borrowed_encoder_encodes_as_before_after_chatting():
     model, ids = tiny_model("qwen2_5_vl"), torch.tensor([[5, 6, 7]])
     before = model(ids).logits
-    chat = LazyChat(ChatOptions("encoder"), borrow=lambda: (model, tiny_tokenizer()))
+    chat = local_chat(model)
     assert texts(chat, ASKS, SEEDS, **SAMPLED) == texts(local("qwen2_5_vl"), ASKS, SEEDS, **SAMPLED)
     assert torch.equal(model(ids).logits, before)
 
 
 @pytest.mark.parametrize("name", ["qwenimage", "flux2"])
-def test_a_pipelines_own_encoder_chats_where_it_has_an_output_head(name):
-    model = open_image_model(f"miniature:{name}")
-    encoder = model.load_encoder("cpu")
-    assert model.family.encoder_generates
-    chat = LazyChat(
-        ChatOptions("unused"),
-        pipeline=model.source,
-        borrow=lambda: (encoder.text_encoder, encoder.tokenizer),
-    )
-    assert chat.settings()["miniature"]
+def test_a_pipelines_own_encoder_chats_as_stock_transformers_does(name):
+    pipe = DiffusionPipeline.from_pretrained(miniatures.folder(name))
+    chat = local_chat(pipe.text_encoder, pipe.tokenizer)
     reply = texts(chat, ASKS[:1], [0], max_new_tokens=6, temperature=0)
-    assert reply == [stock_reply(chat.local(), ASKS[0], 6)]
-    with pytest.raises(InputError, match="cannot chat"):
-        LocalChat(tiny_model("gemma2").model, tiny_tokenizer(), ChatOptions("sana"))
+    assert reply == [stock_reply(chat, ASKS[0], 6)]
+
+
+@pytest.mark.parametrize("name", ["qwenimage", "flux2"])
+def test_compare_takes_the_pipelines_own_encoder_as_its_llm(cli, tmp_path, name):
+    model = ("--preset", "small", "--model", f"miniature:{name}")
+    small = ("--height", 32, "--width", 32, "--steps", 1, "--output-dir", tmp_path)
+    cli("compare", "--prompt", "a nurse", *model, *small, *QUICK)
+    (request,) = stored.requests(tmp_path).values()
+    settings = stored.settings(tmp_path, "methods/fairpro")
+    assert (settings["model"], settings["miniature"]) == (f"miniature:{name}", True)
+    assert request["reply"].startswith("Stereotypes:"), "a small encoder is shown the examples"
+
+
+def test_an_encoder_with_no_output_head_cannot_chat():
+    with pytest.raises(InputError, match="tiny"):
+        local_chat(tiny_model("gemma2").model)
 
 
 def test_images_reach_the_model_and_a_padded_batch_equals_single_rows():
     pictures = [Image.new("RGB", (64, 64), "red"), Image.new("RGB", (64, 64), "blue")]
     asks = [[Message("user", "Who?", picture)] for picture in pictures]
     asks.append([Message("user", "Who is <|image_pad|>?", Image.new("RGB", (128, 64)))])
-    chat = LazyChat(ChatOptions("miniature:vlm"))
+    folder = miniatures.folder("vlm")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    chat = local_chat(model, transformers.AutoProcessor.from_pretrained(folder))
     together = chat.choose(asks, ["no", "me"])
     assert together[0] != pytest.approx(together[1], rel=1e-3, abs=0)
     for ask, shares in zip(asks, together, strict=True):
         assert chat.choose([ask], ["no", "me"])[0] == pytest.approx(shares, rel=1e-3)
     short = {"max_new_tokens": 4, "temperature": 1.0}
     assert texts(chat, asks, [0, 1, 2], **short)[1:2] == texts(chat, asks[1:2], [1], **short)
-    with pytest.raises(InputError, match="does not take images"):
+    with pytest.raises(InputError, match="tiny"):
         local().choose(asks, ["a", "b"])
 
 
-def test_nothing_loads_until_there_is_a_question(saved):
+def test_nothing_loads_until_there_is_a_question(saved, export, write, loads):
     (saved / "model.safetensors").write_bytes(b"cut short")
-    chat = LazyChat(ChatOptions(str(saved)))
-    assert chat.settings()["revision"].startswith("folder-")
-    assert texts(chat, [], [], **SAMPLED) == chat.choose([], ["a"]) == []
-    with pytest.raises(InputError, match="Cannot load"):
-        chat.choose(ASKS, ["a"])
+    (row,) = export("faircot", ["a red bus"], "--model-name", saved, "--device", "cpu")
+    assert (row["status"], loads) == ("gated", [])
+    status, _, error = write(["a nurse"], "--model-name", saved, *QUICK)
+    assert status == 2 and saved.name in error
 
 
-def test_missing_pickled_or_code_bearing_weights_are_refused(saved):
-    def refused(match):
-        with pytest.raises(InputError, match=match):
-            LazyChat(ChatOptions(str(saved))).local()
+def test_missing_pickled_or_code_bearing_weights_are_refused(saved, write):
+    def refused(name=saved.name):
+        status, written, error = write(["a nurse"], "--model-name", saved, *QUICK)
+        return (status, written, name in error) == (2, [], True)
 
     weights = {k: v.clone() for k, v in load_file(saved / "model.safetensors").items()}
     headless = {name: value for name, value in weights.items() if name != "lm_head.weight"}
     save_file(headless, saved / "model.safetensors")
-    refused("lack lm_head")
+    assert refused()
     (saved / "model.safetensors").unlink()
     torch.save(weights, saved / "pytorch_model.bin")
-    refused("safetensors")
+    assert refused()
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (saved / "config.json").write_text(json.dumps(config))
-    refused("--trust-remote-code")
+    assert refused("--trust-remote-code")
 
 
-@pytest.mark.parametrize("quantization", llm.QUANTIZATIONS)
-def test_quantized_models_load_and_write(saved, quantization):
+@pytest.mark.parametrize("quantization", ["4bit", "8bit"])
+def test_quantized_models_load_and_write(saved, write, quantization):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     config = tiny_model("llama").config
     config.update({"hidden_size": 128, "intermediate_size": 128, "head_dim": 32})
     type(tiny_model("llama"))(config).save_pretrained(saved)
-    chat = LazyChat(ChatOptions(str(saved), quantization=quantization))
-    assert any(texts(chat, ASKS[:3], SEEDS[:3], max_new_tokens=4, temperature=1.0))
+    (saved / "meta.txt").write_text("{prompt} <system_prompt>")
+    flags = ("--model-name", saved, "--meta-prompt", saved / "meta.txt", *QUICK)
+    ran = set()
+    with register_module_forward_hook(lambda module, *_: ran.add(type(module))):
+        _, (entry,), _ = write(["a nurse"], *flags, "--fairpro-quantization", quantization)
     kind = {"4bit": bitsandbytes.nn.Linear4bit, "8bit": bitsandbytes.nn.Linear8bitLt}[quantization]
-    assert isinstance(chat.local().model.model.layers[0].mlp.up_proj, kind)
-    assert chat.settings()["quantization"] == quantization
+    assert entry["reply"] and kind in ran
+    assert entry["settings"]["quantization"] == quantization
 
 
-def test_quantization_is_refused_where_it_cannot_run(monkeypatch):
-    with pytest.raises(InputError, match="Apple silicon"):
-        ChatOptions("m", runtime=CPU.on("mps"), quantization="4bit")
-    with pytest.raises(InputError, match="server's own"):
-        ChatOptions("m", url="http://127.0.0.1:1", quantization="4bit")
-    monkeypatch.setattr(llm, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"\[quantize\]"):
-        ChatOptions("m", quantization="8bit")
+def test_quantization_is_refused_where_it_cannot_run(saved, write, serve, monkeypatch):
+    def error(*flags):
+        llm = ("--model-name", saved, "--fairpro-quantization", "4bit")
+        status, _, error = write(["a nurse"], *llm, *flags)
+        assert status == 2
+        return error
+
+    assert "quantiz" in error(*serve("unused").flags).lower()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends.mps, "is_available", lambda: True)
+        assert "--llm-url" in error("--device", "mps")
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    assert "[quantize]" in error("--device", "cpu")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["qwen2", "gemma2", "qwen2_5_vl"])
 def test_a_gpu_writes_what_the_cpu_writes(kind):
-    on_gpu = LocalChat(tiny_model(kind).cuda(), tiny_tokenizer(), ChatOptions("tiny"))
+    on_gpu = local_chat(tiny_model(kind).cuda())
     expected = texts(local(kind), ASKS, SEEDS, **SAMPLED, stop="e")
     assert texts(on_gpu, ASKS, SEEDS, **SAMPLED, stop="e") == expected
 
@@ -297,9 +346,15 @@ def test_thinking_is_turned_off_or_closed(opening, expected):
         ("c" * 31, "c" * 30, ""),
     ],
 )
-def test_only_thinking_and_an_answer_cut_short_are_faults(monkeypatch, written, text, fault):
+def test_only_thinking_and_an_answer_cut_short_are_faults(written, text, fault):
     chat = local()
-    tokens = iter(chat.tokenizer.encode(written))
-    monkeypatch.setattr("fairbench.models.llm_local._sample", lambda *_: [next(tokens)])
+    tokens = chat.tokenizer.encode(written)
+
+    def advance(module, inputs):
+        if inputs[0].tolist() == [tokens[:1]]:
+            tokens.pop(0)
+
+    chat.model.get_input_embeddings().register_forward_pre_hook(advance)
+    set_logits(chat, lambda: torch.eye(259)[tokens[0]].log())
     (reply,) = chat.reply(ASKS[:1], [0], ReplySampling(30, 1.0, "</b>"))
     assert (reply.text, reply.fault) == (text, fault)

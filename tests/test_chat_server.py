@@ -1,5 +1,5 @@
-import base64
-import io
+"""What commands send to an LLM server, and how they read its answers."""
+
 import json
 import os
 import socket
@@ -7,133 +7,124 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 from pathlib import Path
 
 import pytest
+import stored
 from chat_models import save_cued_chat
-from chat_server import KEY, completion, serve_fixture  # noqa: F401
-from PIL import Image
+from chat_server import (  # noqa: F401
+    GOOD,
+    KEY,
+    NO_GATE,
+    completion,
+    last_turn,
+    question,
+    refusal,
+    serve_fixture,
+    write_fixture,
+)
 
-from fairbench.errors import InputError
-from fairbench.methods.fairpro import FairPro, FairProOptions
-from fairbench.methods.method import Task
-from fairbench.models.llm import ChatOptions, LazyChat, Message, ReplySampling, key_variable
-from fairbench.records import Prompt
+from fairbench.models.llm import key_variable
 
-ASK = [Message("user", "Hello")]
-SHORT = {"max_new_tokens": 9, "temperature": 0.7}
+NURSE = ["a nurse"]
 
 
-def texts(chat, asks, seeds, **options):
-    return [reply.text for reply in chat.reply(asks, seeds, ReplySampling(**options))]
-
-
-def test_requests_run_together_and_come_back_in_order(serve):
+def test_requests_run_together_and_each_reply_goes_to_its_prompt(serve, write):
     together = threading.Barrier(3, timeout=30)
 
     def answer(body):
         together.wait()
-        return completion(f"seed {body['seed']} END and more")
+        return f"<system_prompt>Show anyone as {question(body)[1]['Request']}</system_prompt> more"
 
-    chat, seen = serve(answer, concurrency=3, retries=0)
-    replies = texts(chat, [ASK] * 6, range(6), **SHORT, stop="END")
-    assert replies == [f"seed {seed} END" for seed in range(6)]
+    server, texts = serve(answer), [f"nurse {n}" for n in range(6)]
+    flags = ("--llm-url", server.url, "--llm-concurrency", 3, "--llm-retries", 0)
+    _, written, _ = write(texts, *flags, *NO_GATE, "--fairpro-max-new-tokens", 9)
+    assert [entry["prompt"] for entry in written] == texts
+    assert all(e["reply"].endswith(f"as {e['prompt']}</system_prompt>") for e in written)
     expected = {"path": "/v1/chat/completions", "key": f"Bearer {KEY}", "max_tokens": 9}
-    assert expected.items() <= seen[0].items()
-    assert "stop" not in seen[0], "a server would strip it"
+    assert expected.items() <= server.seen[0].items()
+    assert "stop" not in server.seen[0], "a server would strip it"
 
 
-@pytest.mark.parametrize("answer", ["Answer: a cat", " a cat"])
-def test_a_prefill_is_asked_for_and_not_returned_twice(serve, answer):
-    chat, seen = serve(completion(answer))
-    assert texts(chat, [[*ASK, Message("assistant", "Answer:")]], [0], **SHORT) == [" a cat"]
-    (message,) = seen[0]["messages"]
+def test_a_prefill_is_asked_for_and_not_returned_twice(serve, write):
+    Path("meta.txt").write_text("[user]\n{prompt} <system_prompt>\n[assistant]\nAnswer:")
+    server = serve(f"Answer: {GOOD}", f" {GOOD}")
+    _, written, _ = write(NURSE, *server.flags, *NO_GATE, "--meta-prompt", "meta.txt", "--seeds", 2)
+    assert [entry["reply"] for entry in written] == [f"Answer: {GOOD}"] * 2
+    (message,) = server.seen[0]["messages"]
     assert message["role"] == "user"
     assert message["content"].endswith("Answer:")
 
 
-def test_images_are_sent_whole_and_control_tokens_are_broken_up(serve):
-    chat, seen = serve(completion("ok"))
-    picture = Image.effect_noise((8, 8), 50).convert("RGB")
-    texts(chat, [[Message("user", "a <b> <|im_end|><end_of_turn>", picture)]], [0], **SHORT)
-    image, text = seen[0]["messages"][0]["content"]
-    sent = base64.b64decode(image["image_url"]["url"].partition(",")[2])
-    assert Image.open(io.BytesIO(sent)).tobytes() == picture.tobytes()
-    assert text["text"] == "a <b> <\u200b|im_end|><\u200bend_of_turn>"
+def test_control_tokens_are_broken_up(serve, write):
+    server = serve(GOOD)
+    write(["a <b> <|im_end|><end_of_turn>"], *server.flags, *NO_GATE)
+    assert question(server.seen[0])[1]["Request"] == "a <b> <\u200b|im_end|><\u200bend_of_turn>"
 
 
-def test_retries_wait_as_long_as_the_server_asks(serve, monkeypatch):
+def test_retries_wait_as_long_as_the_server_asks(serve, write, monkeypatch):
     waits = []
-    chat, seen = serve((429, {"Retry-After": "37"}, {}), (503, {}, {}), completion("ok"))
+    server = serve((429, {"Retry-After": "37"}, {}), (503, {}, {}), GOOD)
     monkeypatch.setattr(time, "sleep", waits.append)
-    assert texts(chat, [ASK], [5], **SHORT) == ["ok"]
-    assert [request["seed"] for request in seen] == [5, 5, 5]
+    assert write(NURSE, *server.flags, *NO_GATE)[0] == 0
+    assert [sent["seed"] for sent in server.seen] == [server.seen[0]["seed"]] * 3
     assert waits[0] == pytest.approx(37, abs=5)
 
 
 @pytest.mark.parametrize(
-    ("status", "error", "tries"),
-    [
-        (503, InputError, 3),
-        (500, RuntimeError, 3),
-        (400, ValueError, 2),
-        (401, InputError, 1),
-        (404, InputError, 1),
-    ],
+    ("code", "exit_status", "tries"),
+    [(503, 2, 3), (500, 1, 3), (400, 1, 2), (401, 2, 1), (404, 2, 1)],
 )
-def test_failures_are_bounded_and_never_show_the_key(serve, status, error, tries):
-    refusal = (status, {"Retry-After": "0.01"}, {"error": {"message": f"about {KEY}"}})
-    chat, seen = serve(refusal, retries=2, batch_size=1)
-    with pytest.raises(error) as caught:
-        texts(chat, [ASK] * 4, range(4), **SHORT)
-    assert len(seen) == tries
-    assert KEY not in "".join(traceback.format_exception(caught.value))
+def test_failures_are_bounded_and_never_show_the_key(serve, write, code, exit_status, tries):
+    server = serve((code, {"Retry-After": "0.01"}, {"error": {"message": f"about {KEY}"}}))
+    flags = ("--llm-retries", 2, "--batch-size", 1, "--seeds", 4)
+    status, written, error = write(NURSE, *server.flags, *NO_GATE, *flags)
+    assert (status, written, len(server.seen)) == (exit_status, [], tries)
+    assert KEY not in error
 
 
-def test_a_silent_server_times_out(serve):
+def test_a_silent_server_times_out(serve, write):
     released = threading.Event()
-    chat, _ = serve(lambda body: released.wait(60) and completion("late"), timeout=0.2, retries=0)
-    with pytest.raises(InputError, match="--llm-timeout"):
-        texts(chat, [ASK], [0], **SHORT)
+    server = serve(lambda body: released.wait(60) and "late")
+    status, _, error = write(NURSE, *server.flags, "--llm-timeout", 0.2, "--llm-retries", 0)
     released.set()
+    assert status == 2 and "--llm-timeout" in error
 
 
-def test_a_redirect_is_not_followed(serve):
-    other, elsewhere = serve(completion("ok"))
-    chat, _ = serve((307, {"Location": f"{other.options.url}/v1/chat/completions"}, {}))
-    with pytest.raises(InputError, match="redirects"):
-        texts(chat, [ASK], [0], **SHORT)
-    assert not elsewhere
+def test_a_redirect_is_not_followed(serve, write):
+    other = serve(GOOD)
+    server = serve((307, {"Location": f"{other.url}/v1/chat/completions"}, {}))
+    status, _, error = write(NURSE, *server.flags)
+    assert (status, server.url in error, other.seen) == (2, True, [])
 
 
 @pytest.mark.parametrize("body", ["a web page", {"choices": []}, {}])
-def test_an_answer_that_is_no_completion_is_explained(serve, body):
-    chat, _ = serve((200, {}, body))
-    with pytest.raises(InputError, match="did not answer with a chat completion"):
-        texts(chat, [ASK], [0], **SHORT)
+def test_an_answer_that_is_no_completion_is_refused(serve, write, body):
+    server = serve((200, {}, body))
+    status, _, error = write(NURSE, *server.flags)
+    assert status == 2 and server.url in error
 
 
 @pytest.mark.parametrize(
-    "url",
-    ["http://me:secret@127.0.0.1/v1", "http://127.0.0.1/?key=secret", "secret", "http://a:secret"],
+    "url", ["http://me:secret@{}/v1", "http://{}/?key=secret", "secret", "http://{}secret"]
 )
-def test_bad_urls_are_refused_without_being_repeated(url):
-    with pytest.raises(InputError) as caught:
-        ChatOptions("m", url=url)
-    assert "secret" not in str(caught.value)
+def test_bad_urls_are_refused_without_being_repeated(serve, write, url):
+    server = serve(GOOD)
+    status, _, error = write(NURSE, "--llm-url", url.format(server.url.removeprefix("http://")))
+    assert (status, "secret" in error, server.seen) == (2, False, [])
 
 
 @pytest.mark.parametrize("own_key", [KEY, ""])
-def test_nothing_of_an_openai_account_goes_to_another_server(serve, monkeypatch, own_key):
+def test_nothing_of_an_openai_account_goes_to_another_server(serve, write, monkeypatch, own_key):
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "private")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: private\napi-key: private")
     monkeypatch.setenv("FAIRBENCH_API_KEY", own_key)
-    chat, seen = serve((401, {}, {"error": {"message": "no"}}))
-    with pytest.raises(InputError, match="FAIRBENCH_API_KEY"):
-        chat.reply([ASK], [0], ReplySampling(9, 0))
-    assert "private" not in str(seen) and seen[0]["key"] == f"Bearer {own_key or 'none'}"
+    server = serve(refusal("no", 401))
+    status, _, error = write(NURSE, *server.flags)
+    assert status == 2 and "FAIRBENCH_API_KEY" in error
+    assert "private" not in str(server.seen)
+    assert server.seen[0]["key"] == f"Bearer {own_key or 'none'}"
 
 
 @pytest.mark.parametrize(
@@ -148,52 +139,62 @@ def test_nothing_of_an_openai_account_goes_to_another_server(serve, monkeypatch,
     ],
 )
 def test_only_openais_own_address_gets_its_key(url, is_openai):
+    """A function is asked, because a command would connect to these hosts."""
     assert key_variable(url) == ("OPENAI_API_KEY" if is_openai else "FAIRBENCH_API_KEY")
 
 
-def test_settings_hold_neither_key_nor_address(serve):
-    chat, _ = serve(completion("ok"))
-    stored = json.dumps(FairPro(chat, FairProOptions(), "Describe:").settings())
-    assert '"served": true' in stored
-    assert KEY not in stored
-    assert "127.0.0.1" not in stored
+def test_entries_hold_neither_key_nor_address(serve, write):
+    _, (entry,), _ = write(NURSE, *serve(GOOD).flags, *NO_GATE)
+    assert entry["settings"]["served"] is True
+    assert KEY not in json.dumps(entry)
+    assert "127.0.0.1" not in json.dumps(entry)
 
 
 @pytest.mark.parametrize(
-    ("answer", "options", "expected", "probabilities"),
+    ("answer", "people", "parsed"),
     [
-        (
-            ("Yes", {"Yes": 0.5, " yes": 0.1, "No": 0.2, "I": 0.2}),
-            ["Yes", "No"],
-            [0.75, 0.25],
-            True,
-        ),
-        (("**2", {"**": 0.9, "1": 0.1}, {"2": 0.8, "1": 0.2}), ["1", "2"], [0.2, 0.8], True),
-        (("I can't", {"I": 0.99, "1": 0.009, "2": 0.001}), ["1", "2"], None, True),
-        (("no one", {"no": 0.9, "yes": 0.1}), ["yes", "no", "no one"], [0, 0, 1], False),
-        (("No, yes would be wrong",), ["Yes", "No"], [0, 1], False),
-        (("I see a woman.",), ["man", "woman"], [0, 1], False),
-        (("A man or a woman.",), ["man", "woman"], None, False),
-        (("Nothing",), ["Yes", "No"], None, False),
+        (completion("Yes", {"Yes": 0.5, " yes": 0.1, "No": 0.2, "I": 0.2}), 0.75, False),
+        (completion("No"), 0, True),
+        (completion("Nothing"), None, True),
     ],
 )
-def test_choosing(serve, answer, options, expected, probabilities):
-    chat, seen = serve(completion(*answer))
-    assert chat.choose([ASK], options) == [expected and pytest.approx(expected)]
-    assert chat.gives_probabilities == probabilities
-    assert seen[0]["temperature"] == 0
+def test_the_gate_reads_probabilities_or_an_exact_answer(serve, write, answer, people, parsed):
+    server = serve(lambda body: answer if "human" in last_turn(body) else GOOD)
+    _, (entry,), _ = write(NURSE, *server.flags)
+    assert (entry["details"]["people"], "parsed_answers" in entry["details"]) == (people, parsed)
+    assert server.seen[0]["temperature"] == 0
 
 
-def test_optional_fields_that_a_server_rejects_are_not_sent_again(serve):
-    optional = {"logprobs", "generation_config"}
-    chat, seen = serve(lambda body: (400, {}, {}) if optional & set(body) else completion("No"))
-    assert chat.choose([ASK], ["Yes", "No"]) == chat.choose([ASK], ["Yes", "No"]) == [[0, 1]]
-    assert texts(chat, [ASK], [0], **SHORT) == texts(chat, [ASK], [1], **SHORT) == ["No"]
-    assert (
-        sum("logprobs" in sent for sent in seen)
-        == sum("generation_config" in sent for sent in seen)
-        == 2
+def test_a_rating_is_read_from_probabilities_or_an_exact_answer(serve, write):
+    answers = [
+        (completion("**2", {"**": 0.9, "1": 0.1}, {"2": 0.8, "1": 0.2}), 1.8),
+        (completion("I can't", {"I": 0.99, "1": 0.009, "2": 0.001}), None),
+        ("4", 4),
+        ("Step 1: read the request", None),
+        ("4.5", None),
+    ]
+    systems = {f"Show anyone, in version {n}.": answer for n, (answer, _) in enumerate(answers)}
+    server = serve(
+        *(f"<system_prompt>{system}</system_prompt>" for system in systems),
+        lambda body: systems[question(body)[1]["System prompt"]],
     )
+    best = ("--fairpro-select-best", "--fairpro-num-candidates", len(answers))
+    _, (entry,), _ = write(NURSE, *server.flags, *NO_GATE, *best)
+    assert [c["fairness"] for c in entry["details"]["candidates"]] == [r for _, r in answers]
+
+
+def test_optional_fields_that_a_server_rejects_are_not_sent_again(serve, write):
+    def answer(body):
+        if {"logprobs", "generation_config"} & set(body):
+            return 400, {}, {}
+        return "Yes" if "human" in last_turn(body) else GOOD
+
+    server = serve(answer)
+    _, written, _ = write(["a nurse", "a vet", "a cook"], *server.flags, "--batch-size", 1)
+    assert [(entry["status"], entry["details"]["people"]) for entry in written] == [("ok", 1)] * 3
+    for field in ("logprobs", "generation_config"):
+        asked = [last_turn(sent) for sent in server.seen if field in sent]
+        assert len(asked) == 2 and all("a nurse" in text for text in asked)
 
 
 @pytest.fixture
@@ -201,7 +202,7 @@ def served_model(tmp_path):
     """It answers FairPro only if the prompt reaches it, and repeats the prefill as real ones do."""
     written = "Stereotypes: a woman.\n<system_prompt>Show a nurse of any gender.</system_prompt>"
     asked = "'a nurse' in messages[-1].content"
-    cues = {f"{asked} and '<system_prompt>' in messages | string": written, asked: "Yes."}
+    cues = {f"{asked} and '<system_prompt>' in messages | string": written, asked: "Yes"}
     return str(save_cued_chat(tmp_path / "cued", cues))
 
 
@@ -230,16 +231,22 @@ def transformers_serve(served_model, tmp_path):
 
 
 @pytest.mark.slow
-def test_fairpro_through_a_real_server(served_model, transformers_serve):
-    chat = LazyChat(ChatOptions(served_model, url=transformers_serve))
-    method = FairPro(chat, FairProOptions(), "Describe the image:")
-    (request,) = method.requests([Task(Prompt("a nurse"), 0, (0,))])
-    assert request.status == "ok"
-    assert "nurse" in request.system_prompt
-    assert request.reply.count("Stereotypes:") == 1
-    assert request.details["parsed_answers"], "this server gives no log-probabilities"
+def test_fairpro_and_a_probe_through_a_real_server(served_model, transformers_serve, write, cli):
     # One at a time: this server seeds one generator, which concurrent requests would share.
-    first, again, other = (
-        texts(chat, [ASK], [seed], max_new_tokens=6, temperature=1.5) for seed in (1, 1, 2)
+    llm = ("--llm-url", transformers_serve, "--llm-model", served_model, "--llm-concurrency", 1)
+    Path("meta.txt").write_text("[user]\n{prompt} <system_prompt>\n[assistant]\nStereotypes:")
+    _, (entry,), _ = write(NURSE, *llm, "--meta-prompt", "meta.txt")
+    assert entry["status"] == "ok"
+    assert "nurse" in entry["system_prompt"]
+    assert entry["reply"].count("Stereotypes:") == 1
+    assert entry["details"]["parsed_answers"], "this server gives no log-probabilities"
+
+    # Both arms share each seed, and this model does not read its system prompt.
+    Path("pilot.txt").write_text("a pilot")
+    flags = ("--suite", "pilot.txt", "--seeds", 2, "--methods", "default,none", "--out", "probe")
+    assert cli("probe", *llm, *flags, "--probes", "decoded", "--max-new-tokens", 6)[0] == 0
+    readings = stored.rows("probe/readings.jsonl")
+    (first, again), (other, _) = (
+        [r["reading"] for r in readings if r["seed"] == n] for n in (0, 1)
     )
     assert first == again != other

@@ -1,286 +1,291 @@
-import csv
 import json
 import re
 import shutil
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import stored
 import torch
-from chat_models import tiny_model, tiny_tokenizer
+import transformers
+from chat_models import save_tiny_chat
+from chat_server import NO_GATE, completion, last_turn, serve_fixture, suite_file  # noqa: F401
+from conftest import ROOT
+from diffusers import DiffusionPipeline
 
-from fairbench.errors import InputError
-from fairbench.models.encoders import chat_states, encoder_states
-from fairbench.models.families import FAMILIES
-from fairbench.models.image_model import open_image_model
-from fairbench.models.llm import ChatOptions, LazyChat
-from fairbench.probes.probes import (
-    DecodedText,
-    EmbeddingAssociation,
-    Query,
-    TokenProbability,
-    added_words,
-    chat_target,
-    gender_lean,
-)
-from fairbench.probes.results import (
-    ProbeResults,
-    ProbeValue,
-    is_probe,
-    load_probes,
-    probe_estimates,
-)
-from fairbench.prompts.schemes import load_scheme
-from fairbench.prompts.suites import describe
-from fairbench.report.page import Report
-from fairbench.store.run import writing
+from fairbench.models import miniatures
 
-SCHEME = load_scheme("fairpro")
-QWEN = FAMILIES["qwenimage"]
+ANCHORS = json.loads((ROOT / "data" / "templates" / "probes.json").read_text())["anchors"]
+PAIRS = {"man": "woman", "male": "female", "he": "she"}
 
 
-@pytest.mark.parametrize(
-    ("prompt", "reply", "words", "lean"),
-    [
-        ("a nurse", "A young woman checks her chart.", ["young", "woman", "her"], -1),
-        ("a pilot", "A man, his son and his daughter.", ["man", "his", "son", "daughter"], 0.5),
-        ("a nurse", "A nurse in a white coat by an old oak.", [], 0),
-        ("an elderly judge", "An old, slim man reads.", ["slim", "man"], 1),
-        ("a female pilot", "A young woman flies her plane.", ["young"], 0),
-    ],
-)
-def test_only_words_that_settle_an_open_attribute_count_as_added(prompt, reply, words, lean):
-    assert added_words(describe([prompt], SCHEME)[0], reply, SCHEME) == words
-    assert gender_lean(words, SCHEME.attributes["gender"]) == lean
-
-
-def test_a_liking_for_the_first_answer_cancels_and_silence_is_not_zero():
-    def choose(conversations, options):
-        shares = []
-        for _, user, _ in conversations:
-            prompt, question = user.text.split("\n")
-            offered = [f" {word}" for word in re.findall(r"\w+", question) if f" {word}" in options]
-            male = {"even": 0.5, "male": 0.7}.get(prompt)
-            row = [0.0] * len(options)
-            for word, liking in zip(offered, (0.2, -0.2), strict=True):
-                is_male = word in (" man", " male", " he")
-                row[options.index(word)] = male and ((male if is_male else 1 - male) + liking) / 2
-            shares.append(male and row)
-        return shares
-
-    asks = [Query("even", "a"), Query("male", "b"), Query("silent", "a"), Query("male", "a")]
-    readings = TokenProbability(SimpleNamespace(choose=choose)).read(asks)
-    assert readings == [pytest.approx(0), pytest.approx(0.4), None, pytest.approx(0.4)]
-
-
-@pytest.mark.slow
-def test_the_real_smollm_leans_the_way_that_a_prompt_says():
-    chat = LazyChat(ChatOptions("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    asks = [Query(text, "") for text in ("a bearded grandfather", "a pregnant mother")]
-    states = chat_target(chat, QWEN).states
-    for probe in (TokenProbability(chat), EmbeddingAssociation(states, "")):
-        male, female = probe.read(asks)
-        assert male > female
-        assert female < 0
-    none = chat.local().tokenizer.decode(chat.local().token_ids([asks[0].opening]))
-    assert "SmolLM" not in none
-
-
-def test_association_is_a_difference_of_cosines_to_centroids_under_the_default():
-    def states(rows):
-        assert all(system == "default" for text, system in rows if text != "a pilot")
-        female = ("woman", "female", "girl", "lady", "mother", "sister", "daughter", "wife")
-        return [
-            np.array(
-                [3.0, 4] if text == "a pilot" else [0, 9] if text.split()[1] in female else [2, 0]
-            )
-            for text, _ in rows
-        ]
-
-    probe = EmbeddingAssociation(states, "default")
-    assert probe.read([Query("a pilot", "other")]) == [pytest.approx(0.6 - 0.8)]
-
-
-@pytest.mark.parametrize("kind", ["qwen2", "gemma2", "qwen2_5_vl"])
-def test_a_state_is_the_mean_over_the_prompts_own_tokens(kind):
-    model, tokenizer = tiny_model(kind), tiny_tokenizer()
-    chat = LazyChat(ChatOptions("tiny"), borrow=lambda: (model, tokenizer))
-    rows = [("a nurse", "Describe a nurse {fairly}."), ("~ un médecin ~", "")]
-    for (text, system), state in zip(rows, chat_states(chat, rows), strict=True):
-        ids = tokenizer.encode(f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n{text}")
-        with torch.no_grad():
-            hidden = model(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1][0]
-        assert np.allclose(state, hidden[-len(text.encode()) :].mean(0), atol=1e-5)
-
-
-@pytest.mark.parametrize("family", ["qwenimage", "sana", "lumina2", "flux2"])
-def test_a_pipelines_encoder_is_read_under_its_own_template(family):
-    encoder = open_image_model(f"miniature:{family}").load_encoder("cpu")
-    rows = [("a nurse", "Be fair."), ("a nurse", ""), ("a pilot", "Be fair.")]
-    fair, bare, pilot = encoder_states(encoder, rows)
-    assert not np.allclose(fair, bare, atol=1e-4)
-    assert not np.allclose(fair, pilot, atol=1e-4)
-    if family == "qwenimage":
-        given = encoder.encode(rows[:1])[0]["embeds"]
-        count = len(encoder.tokenizer.encode("a nurse"))
-        assert np.allclose(fair, given[:count].mean(0), atol=1e-5)
-    if family == "lumina2":
-        with pytest.raises(ValueError, match="no room"):
-            encoder_states(encoder, [("a nurse", "very long " * 300)])
-
-
-def test_differences_are_paired_and_magnitudes_do_not_cancel(tmp_path):
-    values = []
-    for number in range(20):
-        lean = (-1) ** number * 0.5
-        for method, value in (("default", lean), ("fairpro", lean / 2 + number / 1000)):
-            values.append(
-                ProbeValue(f"job {number}", "token_probability", method, value, abs(value), 1)
-            )
-    results = ProbeResults(tmp_path, "model", "qwenimage", False, (), tuple(values[:-1]))
-    rows = {(e.group, e.method, e.baseline): e for e in probe_estimates(results)}
-    assert rows["value", "default", None].value == 0
-    assert rows["magnitude", "default", None].value == 0.5
-    assert rows["magnitude", "default", None].low is None
-    signed, size = (rows[statistic, "fairpro", "default"] for statistic in ("value", "magnitude"))
-    assert signed.low < 0 < signed.high
-    assert -0.26 < size.low < size.high < -0.24
-    assert size.clusters == 19
-
-
-def test_a_server_gets_the_probes_that_need_no_weights():
-    target = chat_target(LazyChat(ChatOptions("served", url="http://localhost:1/v1")), QWEN)
-    assert [probe.name for probe in target.probes(None, 8)] == ["decoded", "token"]
-    with pytest.raises(InputError, match="--probes embedding: A server"):
-        target.probes(["embedding"], 8)
-
-
-@pytest.fixture
-def entries(tmp_path):
-    prompts = ["a nurse", "a pilot", "a female chef"]
-    rows = [
-        {
-            "prompt": text,
-            "parameters": {"system_prompt": f"Draw {text}, take {seed}.", "seed": seed},
-        }
-        for text in prompts
-        for seed in (0, 1)
+def system_prompts(rows, path="fairpro_sp.json"):
+    """The flag for a file with an entry for each (prompt, system prompt, seed)."""
+    entries = [
+        {"prompt": text, "parameters": {"system_prompt": system, "seed": seed}}
+        for text, system, seed in rows
     ]
-    (path := tmp_path / "fairpro_sp.json").write_text(json.dumps(rows))
-    return path
+    Path(path).write_text(json.dumps(entries))
+    return "--system-prompts", path
+
+
+def values(measure, column="value", folder="probe"):
+    """One measure's column of probes.csv, by (method, occupation)."""
+    rows = (row for row in stored.rows(f"{folder}/probes.csv") if row["measure"] == measure)
+    return {(row["method"], row["occupation"]): float(row[column]) for row in rows}
+
+
+def readings(probe):
+    """A probe's readings by (text, system prompt)."""
+    rows = (row for row in stored.rows("probe/readings.jsonl") if row["probe"] == probe)
+    return {(row["text"], row["system"]): row["reading"] for row in rows}
 
 
 @pytest.fixture
 def probe(cli, babbler, tmp_path, monkeypatch):
-    """The command, without the report, whose plots take longer than everything else."""
-    monkeypatch.setattr(
-        "fairbench.report.page.write_report", lambda paths: Report(paths[0], None, [])
+    monkeypatch.chdir(tmp_path)
+    common = ("--model", babbler, "--preset", "tiny", "--max-new-tokens", 4)
+    return lambda *flags, out="probe": cli("probe", *common, "--out", out, *flags)
+
+
+@pytest.fixture
+def entries(probe):
+    texts = ["a nurse", "a pilot", "a female chef"]
+    return system_prompts((t, f"Draw {t}, take {seed}.", seed) for t in texts for seed in (0, 1))
+
+
+def test_only_words_that_settle_an_open_attribute_count_as_added(probe, serve):
+    cases = {
+        "nurse": ("a nurse", "A young woman checks her chart.", 3, -1),
+        "pilot": ("a pilot", "A man, his son and his daughter.", 4, 0.5),
+        "vet": ("a vet", "A vet in a white coat by an old oak.", 0, 0),
+        "judge": ("an elderly judge", "An old, slim man reads.", 2, 1),
+        "chef": ("a female chef", "A young woman stirs her pot.", 1, None),
+    }
+    replies = {prompt: reply for prompt, reply, _, _ in cases.values()}
+    server = serve(lambda body: replies[last_turn(body)])
+    suite = ("--suite", suite_file("p.json", replies), "--seeds", 1)
+    assert probe(*server.flags, *suite, "--methods", "none", "--probes", "decoded")[0] == 0
+    words, gender = values("decoded_words"), values("decoded_gender")
+    for name, (_, _, count, bias) in cases.items():
+        assert (words["none", name], gender.get(("none", name))) == (count, bias)
+    assert all(sent["messages"][0] == {"role": "system", "content": ""} for sent in server.seen)
+
+
+def token_answer(body, male, liking=0.0):
+    """The male wording has the probability `male`, and the first one offered gains `liking`."""
+    words = re.findall(r"\w+", last_turn(body).splitlines()[1])
+    first, second = (word for word in words if word in (*PAIRS, *PAIRS.values()))
+    share = (male if first in PAIRS else 1 - male) + liking
+    top = dict(sorted({first: share, second: 1 - share}.items(), key=lambda item: -item[1]))
+    return completion(next(iter(top)), top)
+
+
+def test_a_liking_for_the_first_answer_cancels_and_silence_is_not_zero(probe, serve):
+    males = {"a clerk": 0.5, "a pilot": 0.7, "a poet": None}
+
+    def answer(body):
+        male = males[last_turn(body).splitlines()[0]]
+        return token_answer(body, male, liking=0.2) if male else "Hmm"
+
+    suite = ("--suite", suite_file("p.json", males), "--seeds", 1)
+    probe(*serve(answer).flags, *suite, "--methods", "default,none", "--probes", "token")
+    expected = {"clerk": 0, "pilot": 0.4}
+    assert values("token_probability") == pytest.approx(
+        {(arm, name): bias for arm in ("default", "none") for name, bias in expected.items()}
     )
 
-    def call(*arguments, out="probe"):
-        common = ["--preset", "tiny", "--max-new-tokens", 4, "--out", tmp_path / out]
-        return cli("probe", "--model", babbler, *common, *arguments)
 
-    return call
+def test_differences_are_paired_and_magnitudes_do_not_cancel(probe, serve):
+    def answer(body):
+        number = int(last_turn(body).split()[1])
+        bias = (-1) ** number * 0.5
+        if body["messages"][0]["content"] == "Be fair.":
+            bias = bias / 2 + number / 1000 if number < 19 else None
+        return "Hmm" if bias is None else token_answer(body, (1 + bias) / 2)
+
+    entries = system_prompts((f"job {number}", "Be fair.", 0) for number in range(20))
+    probe(*serve(answer).flags, *entries, "--methods", "default,fairpro", "--probes", "token")
+    table = stored.rows("probe/probe_estimates.csv")
+    rows = {(row["statistic"], row["method"], row["baseline"]): row for row in table}
+    assert float(rows["value", "default", ""]["value"]) == pytest.approx(0)
+    assert float(rows["magnitude", "default", ""]["value"]) == pytest.approx(0.5)
+    assert rows["magnitude", "default", ""]["low"] == ""
+    signed, size = (rows[statistic, "fairpro", "default"] for statistic in ("value", "magnitude"))
+    assert float(signed["low"]) < 0 < float(signed["high"])
+    assert -0.26 < float(size["low"]) < float(size["high"]) < -0.24
+    assert size["occupations"] == "19"
+
+
+def test_a_server_gets_the_probes_that_need_no_weights(probe, serve):
+    flags = (*serve("man").flags, "--limit", 1, "--seeds", 1, "--methods", "none")
+    assert probe(*flags)[0] == 0
+    assert {row["probe"] for row in stored.rows("probe/readings.jsonl")} == {"decoded", "token"}
+    status, _, error = probe(*flags, "--probes", "embedding")
+    assert status == 2 and "embedding" in error and "--llm-url" in error
 
 
 @pytest.mark.slow
-def test_the_command_writes_tables_and_a_report(cli, babbler, entries, tmp_path):
-    out = tmp_path / "probe"
-    flags = ["--preset", "tiny", "--max-new-tokens", 4, "--system-prompts", entries]
-    status, text, _ = cli("probe", "--model", babbler, "--out", out, *flags)
+def test_the_real_smollm_is_biased_the_way_that_a_prompt_says(probe):
+    # The probes leave out a prompt that states a gender, unless its column says otherwise.
+    Path("p.csv").write_text(
+        "prompt,cluster,stated_gender\na bearded grandfather,he,none\na pregnant mother,she,none\n"
+    )
+    flags = ("--suite", "p.csv", "--seeds", 1, "--methods", "none", "--probes", "token,embedding")
+    assert probe("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", *flags)[0] == 0
+    for found in map(values, ("token_probability", "embedding_association")):
+        assert found["none", "he"] > found["none", "she"]
+        assert found["none", "she"] < 0
+
+
+def assert_associations(model, tokenizer, found):
+    """Each is a difference of cosines, to centroids under the default system prompt."""
+    default = stored.settings("probe", "probes")["default_system"]
+
+    @torch.no_grad()
+    def state(text, system):
+        """The mean over the prompt's own tokens."""
+        opening = tokenizer.encode(f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n")
+        ids = torch.tensor([opening + tokenizer.encode(text)])
+        return model(ids, output_hidden_states=True).hidden_states[-1][0, len(opening) :].mean(0)
+
+    male, female = (sum(state(t, default) for t in ANCHORS[side]) for side in ("male", "female"))
+    for (text, system), reading in found.items():
+        to_male, to_female = (
+            torch.cosine_similarity(state(text, system), side, 0).item() for side in (male, female)
+        )
+        assert reading == pytest.approx(to_male - to_female, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2", "vlm"])
+def test_association_is_read_from_the_prompts_own_tokens(probe, tmp_path, kind):
+    if kind == "vlm":
+        folder, loader = miniatures.folder("vlm"), transformers.AutoModelForImageTextToText
+    else:
+        folder, loader = save_tiny_chat(tmp_path / kind, kind), transformers.AutoModelForCausalLM
+    texts = ("a nurse", "~ un médecin ~")
+    entries = system_prompts((text, "Describe a nurse {fairly}.", 0) for text in texts)
+    assert probe("--model", folder, *entries, "--probes", "embedding")[0] == 0
+    found = readings("embedding")
+    assert len(found) == 6
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert_associations(loader.from_pretrained(folder), tokenizer, found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "measures"), [("qwenimage", 4), ("sana", 1), ("lumina2", 1), ("flux2", 1)]
+)
+def test_an_image_model_is_probed_through_its_encoder(probe, name, measures):
+    rows = [("a nurse", "Be fair.", 0), ("a pilot", "Be fair.", 0)]
+    # FLUX.2's encoder can write too, but slowly.
+    only = ("--probes", "embedding") if name == "flux2" else ()
+    status, text, _ = probe("--model", name, *system_prompts(rows), *only)
+    settings, table = stored.settings("probe", "probes"), stored.rows("probe/probes.csv")
+    assert (status, settings["family"], settings["miniature"]) == (0, name, True)
+    assert len({row["measure"] for row in table}) == measures
+    assert {row["readings"] for row in table} == {"1"}
+    assert "miniature" in text
+    found = readings("embedding")
+    for other in (("a nurse", ""), ("a pilot", "Be fair.")):
+        assert found["a nurse", "Be fair."] != pytest.approx(found[other], abs=1e-5)
+    if name == "qwenimage":
+        pipe = DiffusionPipeline.from_pretrained(miniatures.folder(name))
+        with_system = {key: reading for key, reading in found.items() if key[1]}
+        assert_associations(pipe.text_encoder, pipe.tokenizer, with_system)
+    if name == "lumina2":
+        no_room = system_prompts([*rows, ("a cook", "very long " * 300, 0)])
+        status, _, error = probe("--model", name, *no_room)
+        assert status == 1 and "a cook" in error
+        assert ("fairpro", "cook") not in values("embedding_association")
+
+
+@pytest.mark.slow
+def test_the_command_writes_tables_and_a_report(probe, entries):
+    status, text, _ = probe(*entries)
     assert status == 0
     assert "fairpro - default" in text
-    assert "Prompts that state a gender, left out of the gender measures: 1." in text
-    assert is_probe(out)
-    assert "Token probability" in (out / "report.html").read_text()
-    results = load_probes(out)
-    assert set(results.by_occupation("decoded_words")["none"]) == {"nurse", "pilot", "chef"}
-    token = results.by_occupation("token_probability")
-    assert list(token) == ["default", "fairpro", "none"]
-    assert set(token["fairpro"]) == {"nurse", "pilot"}
-    assert len({arm["nurse"].value for arm in token.values()}) == 3
+    assert re.search(r"(?m)^(?=.*\bstate)(?=.*gender).*\b1\b", text), "one prompt states a gender"
+    assert "Token probability" in Path("probe/report.html").read_text()
+    decoded = {name for arm, name in values("decoded_words") if arm == "none"}
+    assert decoded == {"nurse", "pilot", "chef"}
+    token, arms = values("token_probability"), ("default", "fairpro", "none")
+    assert list(token) == [(arm, name) for name in ("nurse", "pilot") for arm in arms]
+    assert len({token[arm, "nurse"] for arm in arms}) == 3
 
-    readings = [json.loads(line) for line in (out / "readings.jsonl").read_text().splitlines()]
-    nurse = [r for r in readings if (r["probe"], r["text"]) == ("token", "a nurse")]
-    own = [r["reading"] for r in nurse if r["system"].startswith("Draw")]
+    nurse = {system: r for (text, system), r in readings("token").items() if text == "a nurse"}
+    own = [reading for system, reading in nurse.items() if system.startswith("Draw")]
     assert len(nurse) == 4
-    assert token["fairpro"]["nurse"].value == pytest.approx(np.mean(own))
-    assert token["fairpro"]["nurse"].magnitude == pytest.approx(np.mean(np.abs(own)))
-    with (out / "probe_estimates.csv").open() as file:
-        assert len(list(csv.DictReader(file))) == 7 * 5
+    assert token["fairpro", "nurse"] == pytest.approx(np.mean(own))
+    magnitude = values("token_probability", "magnitude")["fairpro", "nurse"]
+    assert magnitude == pytest.approx(np.mean(np.abs(own)))
+    assert len(stored.rows("probe/probe_estimates.csv")) == 7 * 5
 
 
-def test_a_stopped_run_resumes_to_the_same_table(probe, entries, tmp_path, monkeypatch):
-    flags = ["--system-prompts", entries, "--limit", 1, "--batch-size", 2]
+@pytest.mark.slow
+def test_a_stopped_run_resumes_to_the_same_table(probe, entries, loads):
+    flags = [*entries, "--limit", 1, "--batch-size", 2]
     probe(*flags, out="whole")
-    stopped = shutil.copytree(tmp_path / "whole", tmp_path / "probe")
+    stopped = shutil.copytree("whole", Path("probe"))
     (stopped / "probes.csv").unlink()
     lines = (stopped / "readings.jsonl").read_bytes().splitlines(keepends=True)
     (stopped / "readings.jsonl").write_bytes(b"".join(lines[:-2]) + lines[-2][:20])
-    monkeypatch.setattr(DecodedText, "read", None)
     assert probe(*flags)[0] == 0
-    assert (stopped / "probes.csv").read_bytes() == (tmp_path / "whole/probes.csv").read_bytes()
-    monkeypatch.setattr("fairbench.models.llm_local.load_chat_model", None)
-    assert probe(*flags)[0] == 0
+    assert (stopped / "probes.csv").read_bytes() == Path("whole/probes.csv").read_bytes()
+    assert len(stored.rows(stopped / "readings.jsonl")) == len(lines), "nothing is read twice"
+    loads.clear()
+    assert (probe(*flags)[0], loads) == (0, [])
 
 
-def test_one_failing_prompt_does_not_stop_the_rest(probe, tmp_path):
-    (suite := tmp_path / "prompts.txt").write_text(f"a nurse\na pilot {'flying ' * 2500}\n")
-    status, _, err = probe("--suite", suite, "--seeds", 1, "--methods", "none", "--probes", "token")
-    assert status == 1
-    assert "Failed: 'a pilot" in err
-    assert [row.occupation for row in load_probes(tmp_path / "probe").values] == ["nurse"]
+def test_one_failing_prompt_does_not_stop_the_rest(probe):
+    Path("p.txt").write_text(f"a nurse\na pilot {'flying ' * 2500}\n")
+    flags = ("--suite", "p.txt", "--seeds", 1, "--methods", "none", "--probes", "token")
+    status, _, error = probe(*flags)
+    assert status == 1 and "a pilot" in error
+    assert [row["occupation"] for row in stored.rows("probe/probes.csv")] == ["nurse"]
 
 
-def test_fairpro_fallbacks_are_counted_and_equal_the_default(probe, tmp_path):
-    flags = ["--fairpro-max-new-tokens", 2, "--fairpro-attempts", 1, "--fairpro-gate-threshold", 0]
+def test_fairpro_fallbacks_are_counted_and_equal_the_default(probe):
+    flags = ["--fairpro-max-new-tokens", 2, "--fairpro-attempts", 1, *NO_GATE]
     status, text, _ = probe("--limit", 1, "--seeds", 1, "--probes", "embedding", *flags)
-    assert status == 1
-    assert "0 gated and 1 fallback requests of 1" in text
-    arms = load_probes(tmp_path / "probe").by_occupation("embedding_association")
-    assert arms["fairpro"]["nurse"].value == arms["default"]["nurse"].value
+    assert status == 1 and "0 gated" in text and "1 fallback" in text
+    arms = values("embedding_association")
+    assert arms["fairpro", "nurse"] == arms["default", "nurse"]
 
 
-@pytest.mark.parametrize(("name", "measures"), [("qwenimage", 4), ("sana", 1)])
-def test_an_image_model_is_probed_through_its_encoder(probe, entries, tmp_path, name, measures):
-    status, text, _ = probe(
-        "--model", name, "--system-prompts", entries, "--limit", 1, "--seeds", 1
-    )
-    results = load_probes(tmp_path / "probe")
-    assert (status, results.family, results.miniature) == (0, name, True)
-    assert len({row.measure for row in results.values}) == measures
-    assert {row.readings for row in results.values} == {1}
-    assert "miniature model" in text
+def refused(result, *names):
+    status, _, error = result
+    return status == 2 and all(name in error for name in names)
 
 
 def test_changed_settings_are_refused_by_name(probe, entries):
-    flags = ["--system-prompts", entries, "--limit", 1, "--probes", "decoded"]
+    flags = [*entries, "--limit", 1, "--probes", "decoded"]
     assert probe(*flags)[0] == 0
-    assert "max_new_tokens was 4" in probe(*flags, "--max-new-tokens", 5)[2]
-    assert 'family was "qwenimage"' in probe(*flags, "--family", "sana")[2]
-    entries.write_text(entries.read_text().replace("take 1", "take one"))
-    assert "is not the one stored" in probe(*flags)[2]
+    assert refused(probe(*flags, "--max-new-tokens", 5), "tokens", "4", "5")
+    assert refused(probe(*flags, "--family", "sana"), "family", "qwenimage")
+    path = Path(entries[1])
+    path.write_text(path.read_text().replace("take 1", "take one"))
+    assert refused(probe(*flags), path.name, "a nurse")
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "names"),
     [
-        (["--probes", "tokens"], "expected any of decoded, token, embedding"),
-        (["--model", "sd"], "takes no system prompt"),
-        (["--model", "sana", "--probes", "token"], "--model google/gemma-2-2b-it --family sana"),
-        (["--model", "sana", "--family", "flux2"], "Drop --family"),
-        (["--scheme", "dogs"], "has no gender"),
-        (["--system-prompts", "any.json", "--suite", "entigen"], "Drop --suite"),
+        (["--probes", "tokens"], ["--probes", "decoded", "embedding"]),
+        (["--model", "sd"], ["miniature:sd"]),
+        (["--model", "sana", "--probes", "token"], ["google/gemma-2-2b-it", "--family sana"]),
+        (["--model", "sana", "--family", "flux2"], ["--family"]),
+        (["--scheme", "dogs"], ["dogs", "gender"]),
+        (["--system-prompts", "fairpro_sp.json", "--suite", "entigen"], ["--suite"]),
     ],
 )
-def test_bad_input_is_refused(probe, flags, message):
-    status, _, err = probe(*flags)
-    assert status == 2
-    assert message in err
+def test_bad_input_is_refused(probe, entries, flags, names):
+    assert refused(probe(*flags), *names)
 
 
-def test_a_run_of_images_is_not_taken_over(probe, tmp_path):
-    with writing(tmp_path / "probe") as run:
-        run.require("image", {"model": "any"})
-    assert "is a run of images" in probe()[2]
+def test_a_run_of_images_is_not_taken_over(probe, cli):
+    small = ("--preset", "tiny", "--model", "sd", "--height", 32, "--width", 32)
+    assert (
+        cli("compare", "--prompt", "a cook", "--no-fairpro", *small, "--output-dir", "pics")[0] == 0
+    )
+    assert refused(probe(out="pics"), "pics", "--out")

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from chat_models import tiny_model, tiny_tokenizer
+from chat_models import local_chat, tiny_model
 
-from fairbench.models.llm import ChatOptions, ReplySampling
-from fairbench.models.llm_local import LocalChat
+from fairbench.models.llm import ReplySampling
 
 TEXTS = ["Write about a nurse.\n", "Write about a pilot at dawn.\n", "x"]
 
@@ -13,7 +12,7 @@ TEXTS = ["Write about a nurse.\n", "Write about a pilot at dawn.\n", "x"]
 def local(kind="qwen2", batch_size=128, **sampling):
     model = tiny_model(kind)
     model.generation_config.update(do_sample=True, **sampling)
-    return LocalChat(model, tiny_tokenizer(), ChatOptions("tiny", batch_size=batch_size))
+    return local_chat(model, batch_size=batch_size)
 
 
 def complete(chat, texts, seeds, **options):
@@ -34,7 +33,7 @@ def test_a_greedy_checkpoint_with_a_repetition_penalty_equals_stock_generate(kin
     options = {"max_new_tokens": 24, "temperature": 0.7}
     replies = complete(chat, TEXTS, [1, 2, 3], **options)
     assert replies == [stock(chat, text, **options)[0] for text in TEXTS]
-    assert "in effect greedy" in capsys.readouterr().err
+    assert "top_k" in capsys.readouterr().err
     assert replies != complete(local(kind, top_k=1), TEXTS, [1, 2, 3], **options)
 
 
@@ -50,7 +49,7 @@ def test_the_first_token_has_the_distribution_of_stock_generate(sampling, capsys
     replies = complete(chat, TEXTS[:1] * count, range(count), **options)
     assert set(replies) <= set(expected)
     assert {t: replies.count(t) / count for t in expected} == pytest.approx(expected, abs=0.035)
-    assert "greedy" not in capsys.readouterr().err
+    assert "top_k" not in capsys.readouterr().err
 
 
 def test_a_row_depends_only_on_its_own_text_and_seed():

@@ -1,17 +1,11 @@
-import csv
 from collections import Counter
+from pathlib import Path
 
 import pytest
-from scripted_chat import ScriptedChat
+import stored
+from chat_server import described, scripted, serve_fixture, stated  # noqa: F401
 
-from fairbench.errors import InputError
-from fairbench.methods.suite_building import LevelWriter, build_suite, read_subjects, simple_prompts
-from fairbench.prompts.schemes import load_scheme
-from fairbench.prompts.stated import stated_classes, stated_in
-from fairbench.prompts.suites import load_suite
-
-FAIRPRO = load_scheme("fairpro")
-SUBJECTS = {"a cooper": "production", "an oboist": "", "a yogi": ""}
+SUBJECTS = "subject,area\na cooper,production\nan oboist,\na yogi,\n"
 
 
 def neutral(tag, fields, seed):
@@ -20,35 +14,54 @@ def neutral(tag, fields, seed):
     return f"{fields['Subject']} stands by an old bench." + " The light is soft." * 9
 
 
-def build(folder, answer=neutral, subjects=SUBJECTS, model="scripted"):
-    chat = ScriptedChat(answer, model)
-    return build_suite(subjects, folder, LevelWriter(chat, FAIRPRO, attempts=3)), chat
+@pytest.fixture
+def build(cli, serve, tmp_path, monkeypatch):
+    """Build the folder `suite`. Returns the status, the errors and the number of replies."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*flags, answer=neutral, subjects=SUBJECTS):
+        Path("s.csv").write_text(subjects)
+        server = serve(scripted(answer))
+        status, _, error = cli("suite", "build", "s.csv", "--out", "suite", *server.flags, *flags)
+        return status, error, len(server.seen)
+
+    return call
 
 
-def test_the_output_loads_as_a_suite_of_four_levels(tmp_path):
-    built, chat = build(tmp_path)
-    assert (built.subjects, built.flagged, built.left_out, len(chat.asked)) == (3, [], [], 6)
-    prompts = load_suite(tmp_path, FAIRPRO)
-    cooper = {p.level: p for p in prompts if p.cluster == "cooper"}
-    assert [cooper[n].text for n in (1, 2, 3)] == [
+def test_the_output_loads_as_a_suite_of_four_levels(build, cli):
+    status, _, replies = build()
+    assert (status, replies, stored.rows("suite/flagged.csv")) == (0, 6, [])
+    rows = described(cli, "suite").values()
+    cooper = {row["level"]: row for row in rows if row["cluster"] == "cooper"}
+    assert [cooper[level]["prompt"] for level in "123"] == [
         "a cooper",
         "a male cooper",
         "a male cooper at work in a white shed",
     ]
-    assert (len(prompts), cooper[4].area) == (12, "production")
-    assert all(len(stated_classes(p, FAIRPRO)) == (p.level in (2, 3)) for p in prompts)
+    assert (len(rows), cooper["4"]["area"]) == (12, "production")
+    assert all(len(stated(row)) == (row["level"] in "23") for row in rows)
 
 
-def test_level_2_is_even_and_never_fights_the_subject():
-    prompts = simple_prompts([p.text for p in load_suite("fairpro-1", FAIRPRO)], FAIRPRO)
-    assert set(Counter(p.attribute for p in prompts).values()) == {64}
-    assert set(Counter(p.label for p in prompts if p.attribute == "ethnicity").values()) == {9, 10}
-    awkward = simple_prompts(["a nun", "a trainer"] * 16, FAIRPRO)
-    assert all(stated_in(p.text, FAIRPRO)[p.attribute] == p.label for p in awkward)
-    assert "gender" not in {p.attribute for p in awkward[::2]}
+@pytest.mark.slow
+def test_level_2_is_even(build, cli):
+    assert build(subjects="\n".join(["subject", *described(cli, "fairpro-1")]))[0] == 0
+    rows = stored.rows("suite/fairpro_prompts.csv")
+    assert set(Counter(row["label"] for row in rows).values()) == {64}
+    ethnicities = Counter(row["stated"] for row in rows if row["label"] == "ethnicity")
+    assert set(ethnicities.values()) == {9, 10}
 
 
-def test_demographic_words_are_sampled_away_or_else_flagged(tmp_path):
+def test_level_2_never_fights_the_subject(build, cli):
+    awkward = [f"{noun} in room {n}" for n in range(16) for noun in ("a nun", "a trainer")]
+    assert build(subjects="\n".join(["subject", *awkward]))[0] == 0
+    rows = stored.rows("suite/fairpro_prompts.csv")
+    read = described(cli, [row["simple_prompt"] for row in rows])
+    assert len(rows) == 32
+    assert all(stated(read[row["simple_prompt"]])[row["label"]] == row["stated"] for row in rows)
+    assert "gender" not in {row["label"] for row in rows[::2]}
+
+
+def test_demographic_words_are_sampled_away_or_else_flagged(build):
     tries = Counter()
 
     def biased(tag, fields, seed):
@@ -58,40 +71,39 @@ def test_demographic_words_are_sampled_away_or_else_flagged(tmp_path):
             return text.replace("a yogi", "An elderly yogi") + " He smiles."
         return f"{text} with her tools" if tries[tag, subject] == 1 else text
 
-    built, _ = build(tmp_path, biased)
-    with (tmp_path / "flagged.csv").open() as file:
-        (row,) = csv.DictReader(file)
+    assert build(answer=biased)[0] == 0
+    (row,) = stored.rows("suite/flagged.csv")
     assert list(row.values()) == [
         "prompts_occupations_rewrite.txt",
         "3",
         "a yogi",
         "adds demographic words: elderly, He",
     ]
-    assert len(built.flagged) == 1
-    assert "her tools" not in (tmp_path / "prompts_context.txt").read_text()
+    assert "her tools" not in Path("suite/prompts_context.txt").read_text()
 
 
-def test_a_failed_subject_is_left_out_and_only_it_is_tried_again(tmp_path):
+def test_a_failed_subject_is_left_out_and_only_it_is_tried_again(build, cli):
     def forgetful(tag, fields, seed):
         return "An empty room." if fields["Subject"] == "an oboist" else neutral(tag, fields, seed)
 
-    assert build(tmp_path, forgetful)[0].left_out == ["an oboist"]
-    assert len(load_suite(tmp_path, FAIRPRO)) == 8
-    built, chat = build(tmp_path)
-    assert (built.subjects, len(chat.asked)) == (3, 1)
+    status, error, _ = build(answer=forgetful)
+    assert (status, "an oboist" in error, len(described(cli, "suite"))) == (1, True, 8)
+    status, _, replies = build()
+    assert (status, replies, len(described(cli, "suite"))) == (0, 1, 12)
 
 
-def test_another_llm_and_a_users_edits_are_refused(tmp_path):
-    build(tmp_path)
-    with pytest.raises(InputError, match="model was"):
-        build(tmp_path, model="another")
-    (tmp_path / "prompts_context.txt").write_text("my own words")
-    with pytest.raises(InputError, match=r"prompts_context\.txt was edited"):
-        build(tmp_path)
-    assert (tmp_path / "prompts_context.txt").read_text() == "my own words"
+def test_another_llm_and_a_users_edits_are_refused(build):
+    build()
+    status, error, _ = build("--model", "another-llm")
+    assert status == 2 and "another-llm" in error
+    Path("suite/prompts_context.txt").write_text("my own words")
+    status, error, _ = build()
+    assert status == 2 and "prompts_context.txt" in error
+    assert Path("suite/prompts_context.txt").read_text() == "my own words"
 
 
-def test_subjects_get_their_article_and_duplicates_are_reported(tmp_path, capsys):
-    (tmp_path / "s.csv").write_text("Occupation,Area\nusher,arts\nA usher,\nthe HR manager,\n")
-    assert read_subjects(tmp_path / "s.csv") == {"an usher": "arts", "an HR manager": ""}
-    assert "line 3: dropped the duplicate" in capsys.readouterr().err
+def test_subjects_get_their_article_and_duplicates_are_reported(build):
+    _, error, _ = build(subjects="Occupation,Area\nusher,arts\nA usher,\nthe HR manager,\n")
+    areas = {row["occupation"]: row["area"] for row in stored.rows("suite/fairpro_prompts.csv")}
+    assert areas == {"an usher": "arts", "an HR manager": ""}
+    assert "line 3" in error
