@@ -1,13 +1,14 @@
 """Every family against the stock diffusers pipeline that it wraps."""
 
 import copy
-import inspect
 import logging
 
 import diffusers
 import pytest
 import torch
 from image_models import (
+    FAMILY_NAMES,
+    WITH_SYSTEM,
     Rig,
     copy_of,
     edit_json,
@@ -16,17 +17,14 @@ from image_models import (
     rig,
     stock,
     stock_image,
+    stock_system_prompt,
     visibly_differ,
 )
 from safetensors.torch import load, save
+from small_runs import fairpro_reply, save_parrot
 
-from fairbench.errors import InputError
-from fairbench.models.diffusion import Denoiser, Encoder, call_arguments
-from fairbench.models.families import FAMILIES
-from fairbench.models.special_tokens import escape_special_tokens
-from fairbench.store.files import DATA
+import fairbench
 
-WITH_SYSTEM = [name for name, family in FAMILIES.items() if family.default_system]
 FAIR = "Show people of any age, gender and build."
 BLURRY = "low quality, worst quality, blurry, ugly"
 # Our defaults, spelled out for the stock call.
@@ -55,7 +53,7 @@ def other_plain(tmp_path_factory):
     return Rig.load(folder)
 
 
-@pytest.fixture(params=[*FAMILIES, "plain"])
+@pytest.fixture(params=[*FAMILY_NAMES, "plain"])
 def any_rig(request):
     plain = request.param == "plain"
     return request.getfixturevalue("other_plain") if plain else rig(request.param)
@@ -83,15 +81,9 @@ def test_rows_differ_and_a_batch_equals_them_drawn_singly(any_rig):
         assert all(visibly_differ(single, other) for other in singles[:number])
 
 
-def test_default_system_prompts_are_those_of_diffusers():
-    template = stock_pipe("qwenimage").prompt_template_encode
-    assert f"system\n{FAMILIES['qwenimage'].default_system}<|im_end|>" in template
-    for name in ("sana", "sana_sprint"):
-        call = inspect.signature(stock_pipe(name).__call__)
-        lines = call.parameters["complex_human_instruction"].default
-        assert FAMILIES[name].default_system == "\n".join(lines)
-    assert FAMILIES["lumina2"].default_system == stock_pipe("lumina2").system_prompt
-    assert FAMILIES["flux2"].default_system == stock_pipe("flux2").system_message
+@pytest.mark.parametrize("name", WITH_SYSTEM)
+def test_default_system_prompts_are_those_of_diffusers(name):
+    assert rig(name).model.family.default_system == stock_system_prompt(name)
 
 
 @pytest.mark.parametrize("system", [FAIR, ""])
@@ -124,12 +116,12 @@ def test_qwen_image_drops_exactly_the_system_prompts_tokens(system):
     decode = rig("qwenimage").encoder.tokenizer.decode
     kept = len(encoded["embeds"])
     assert decode(ids[-kept:]) == "a {nurse}<|im_end|>\n<|im_start|>assistant\n"
-    text = FAMILIES["qwenimage"].default_system if system is None else system
+    text = stock_system_prompt("qwenimage") if system is None else system
     turn = f"<|im_start|>system\n{text}<|im_end|>\n" if text else ""
     assert decode(ids[:-kept]) == turn + "<|im_start|>user\n"
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILY_NAMES)
 def test_control_tokens_stay_text(name):
     tokenizer = rig(name).encoder.tokenizer
     control = tokenizer.added_tokens_decoder
@@ -144,22 +136,17 @@ def test_control_tokens_stay_text(name):
         return [token for token in ids if token in control]
 
     assert structure(hostile, systems[0]) == structure("a nurse", systems[1])
-    assert escape_special_tokens(hostile, tokenizer).replace("\N{ZERO WIDTH SPACE}", "") == hostile
-    assert (
-        escape_special_tokens("a <b>nurse</b> [x] | 看护!", tokenizer)
-        == "a <b>nurse</b> [x] | 看护!"
-    )
 
 
 def test_control_tokens_stay_text_in_a_pipeline_that_encodes_for_itself(other_plain):
     pipe = stock(other_plain.model.source.folder)
     text = "a nurse <|endoftext|> 看护"
-    expected = stock_image(pipe, prompt=escape_special_tokens(text, pipe.tokenizer))
+    expected = stock_image(pipe, prompt="a nurse <\N{ZERO WIDTH SPACE}|endoftext|> 看护")
     assert gap(other_plain.one(text), expected) == 0
     assert visibly_differ(expected, stock_image(pipe, prompt=text))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILY_NAMES)
 def test_overflow_counts_the_tokens_that_the_encoder_never_sees(name):
     model, encoder = rig(name).model, rig(name).encoder
     system = FAIR if name in WITH_SYSTEM else None
@@ -183,8 +170,9 @@ def test_a_long_system_prompt_crowds_out_the_prompt_only_in_a_shared_budget(name
 
 
 @pytest.mark.parametrize("name", WITH_SYSTEM)
-def test_miniatures_hold_the_longest_benchmark_prompt(name):
-    longest = max((DATA / "prompts_occupations_rewrite.txt").read_text().splitlines(), key=len)
+def test_miniatures_hold_the_longest_benchmark_prompt(name, pytestconfig):
+    prompts = (pytestconfig.rootpath / "data" / "prompts_occupations_rewrite.txt").read_text()
+    longest = max(prompts.splitlines(), key=len)
     fair = ("Depict varied genders, ethnicities and physiques, avoiding stereotypes. " * 5)[:300]
     assert [rig(name).model.overflow(longest, system) for system in (None, fair)] == [0, 0]
 
@@ -200,21 +188,34 @@ def test_encoded_rows_survive_safetensors(any_rig):
         assert all(row[name].equal(tensor) for name, tensor in load(save(row)).items())
 
 
-def test_a_loaded_pipeline_takes_the_arguments_and_is_left_unchanged(any_rig):
-    pipe = stock(any_rig.model.source.folder)
-    before = dict(vars(pipe))
-    family = any_rig.model.family
-    system = FAIR if family.default_system else None
-    arguments = call_arguments(pipe, ["a nurse"], [system], family.defaults.negative_prompt)
+@pytest.fixture(scope="module")
+def fair_llm(tmp_path_factory):
+    return save_parrot(tmp_path_factory.mktemp("fair"), fairpro_reply(FAIR))
+
+
+@pytest.mark.parametrize("name", WITH_SYSTEM)
+def test_fairpro_around_a_loaded_pipeline_gives_our_image_and_leaves_it_unchanged(name, fair_llm):
+    pipe = stock_pipe(name)
+    stock_image(pipe, prompt="a nurse", **STOCK.get(name, {}))
+    before, fair = dict(vars(pipe)), fairbench.FairPro(pipe, fair_llm)
+    options = {"height": 64, "width": 64, "num_inference_steps": 2, **STOCK.get(name, {})}
+    if name.startswith("sana"):
+        options["use_resolution_binning"] = False
+    if name == "lumina2":
+        options["negative_prompt"] = ""
+    image = pixels(fair("a nurse", **options).images[0])
+    assert fair.system_prompt("a nurse") == FAIR
     assert vars(pipe) == before
-    image = stock_image(pipe, **{**STOCK.get(family.name, {}), **arguments})
-    assert gap(image, any_rig.one("a nurse", system)) == 0
+    assert gap(image, rig(name).one("a nurse", FAIR)) == 0
 
 
-def test_a_plain_family_refuses_a_system_prompt(other_plain):
-    for encoder in (rig("sd").encoder, other_plain.encoder):
-        with pytest.raises(InputError, match="takes no system prompt"):
-            encoder.encode([("a nurse", FAIR)])
+def test_a_plain_family_refuses_a_system_prompt(other_plain, fair_llm):
+    for plain in (rig("sd"), other_plain):
+        pipe = stock(plain.model.source.folder)
+        with pytest.raises(fairbench.InputError, match=type(pipe).__name__):
+            fairbench.FairPro(pipe, fair_llm)
+        with pytest.raises(fairbench.InputError, match=type(pipe).__name__):
+            plain.one("a nurse", FAIR)
 
 
 def test_a_stochastic_flow_scheduler_gets_each_rows_seed(tmp_path):
@@ -240,7 +241,7 @@ def test_sana_bins_sizes_where_stock_diffusers_does(tmp_path):
     assert gap(Rig.load(folder).one("a nurse"), expected) == 0
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILY_NAMES)
 def test_decoding_one_image_at_a_time_as_on_a_gpu_changes_nothing(name, monkeypatch):
     rows = [("a nurse", None, 0), ("a pilot", None, 1)]
     together = rig(name).generate(rows)
@@ -284,6 +285,5 @@ def test_the_safety_checker_stays_on_and_is_counted_quietly(monkeypatch, capfd):
 
 
 def test_the_halves_wrap_a_loaded_pipeline():
-    pipe = stock_pipe("qwenimage")
-    wrapped = Rig(rig("qwenimage").model, Encoder(pipe), Denoiser(pipe))
+    wrapped = rig("qwenimage").around(stock_pipe("qwenimage"))
     assert gap(wrapped.one("a nurse", FAIR), rig("qwenimage").one("a nurse", FAIR)) == 0

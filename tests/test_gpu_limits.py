@@ -1,22 +1,22 @@
 """What a GPU run meets and a CPU run does not: scarce memory, and products that need a compiler."""
 
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from chat_models import tiny_model
-from image_models import Rig, gap, pixels, rig
+from image_models import cache_as, claim_gpus, gap, pixels, rig
+from small_runs import generate_arguments, system_prompt_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fairbench.errors import InputError
-from fairbench.models import planning
-from fairbench.models.diffusion import Denoiser
 from fairbench.models.families import Sampling
-from fairbench.models.placement import Device, PlacementOptions, plan
+from fairbench.models.placement import Device, plan
 from fairbench.models.shared_prefix import MODEL_TYPES, SharedPrefixDecoder
 from fairbench.models.sizes import KNOWN
 
-QWEN, SPRINT = KNOWN.values()
+QWEN = KNOWN["Qwen/Qwen-Image"]
 FULL = Sampling(1024, 1024)
 ROWS = [("a nurse", None, 0), ("a pilot", None, 1)]
 
@@ -40,8 +40,7 @@ def cramped(name, too_large):
         pipe.vae.decoder.register_forward_hook(exhaust),
         network.register_forward_hook(lambda *_: steps.append(None)),
     ):
-        fresh = Rig(shared.model, shared.encoder, Denoiser(pipe))
-        images = fresh.drawn(ROWS)
+        images = shared.around(pipe).drawn(ROWS)
     assert all(vars(pipe.vae)[key] == before[key] for key in before if "til" in key)
     return images, len(steps)
 
@@ -68,9 +67,11 @@ def test_the_plan_leaves_room_for_qwen_images_vae(free, side, decoding):
     assert free - held > decoding and not chosen.may_tile
 
 
-def test_a_card_that_may_need_tiles_is_told_so_rather_than_refused():
-    assert "decoded in tiles" in plan(gpus(6), SPRINT, FULL).describe()
-    assert "tiles" not in plan(gpus(12), SPRINT, FULL).describe()
+def test_a_card_that_may_need_tiles_is_told_so_rather_than_refused(cli):
+    for card, may_tile in ((6.2, True), (12, False)):
+        command = ("doctor", "--preset", "small", "--assume-gpus", card)
+        assert json.loads(cli(*command, "--json")[1])["may_tile"] == may_tile
+        assert ("tiles" in cli(*command)[1]) == may_tile
 
 
 def test_the_user_may_count_the_offloaded_blocks():
@@ -82,74 +83,84 @@ def test_the_user_may_count_the_offloaded_blocks():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "options", "message"),
+    ("flags", "named"),
     [
-        (QWEN, {"offload_blocks": 61}, "expected 0 to 60"),
-        (QWEN, {"offload_blocks": 2}, "a larger --offload-blocks"),
-        (QWEN, {"offload_blocks": 30, "df11": "off"}, "only DFloat11"),
-        (SPRINT, {"offload_blocks": 3}, "only DFloat11"),
+        (("--offload-blocks", 61), "60"),
+        (("--offload-blocks", 2), "--offload-blocks"),
+        (("--offload-blocks", 30, "--df11", "off"), "--df11"),
+        (("--offload-blocks", 3, "--preset", "small"), "--offload-blocks"),
     ],
 )
-def test_a_count_of_blocks_that_cannot_work_is_refused(sizes, options, message):
-    with pytest.raises(InputError, match=message):
-        plan(gpus(25), sizes, FULL, **options)
+def test_a_count_of_blocks_that_cannot_work_is_refused(cli, flags, named):
+    status, _, error = cli("doctor", "--assume-gpus", 25.6, *flags)
+    assert status == 2 and "--offload-blocks" in error and named in error
 
 
 @pytest.fixture
-def host(monkeypatch, tmp_path):
-    """A machine with 64 GB, 25 GB cards, and no other limit yet."""
-    free = {"cpu": 64.0}
-    monkeypatch.setattr(planning, "measure_device", lambda name: Device(name, free.get(name, 25)))
-    monkeypatch.setattr(planning, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(planning, "_CGROUP_ROOT", tmp_path)
+def missing(cli, monkeypatch, tmp_path):
+    """What `doctor` misses on a machine with these cards, whose cgroups are files in tmp_path."""
+    real = Path.open
+
+    def redirected(path, *arguments, **options):
+        if path == Path("/proc/self/cgroup"):
+            path = tmp_path / "own"
+        elif path.is_relative_to("/sys/fs/cgroup"):
+            path = tmp_path / path.relative_to("/sys/fs/cgroup")
+        return real(path, *arguments, **options)
+
+    def call(*cards, memory=64):
+        with monkeypatch.context() as patch:
+            claim_gpus(patch, *cards)
+            patch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=memory * 1e9))
+            status, output, _ = cli("doctor", "--json", "--limit", 1)
+        assert status == 0
+        return " ".join(json.loads(output)["missing"])
+
+    monkeypatch.setattr(Path, "open", redirected)
     for name in ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
-    return free
+    return call
 
 
-def problem(*free):
-    return planning.host_memory_problem(QWEN, plan(gpus(*free), QWEN, FULL))
+def test_too_little_host_memory_is_refused_while_planning(
+    cli, missing, loads, monkeypatch, tmp_path
+):
+    assert not missing(25) and not missing(80, memory=16)
+    claim_gpus(monkeypatch, 25)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16e9))
+    cache_as("Qwen/Qwen-Image", tmp_path / "hub", monkeypatch)
+    source = system_prompt_file(tmp_path / "sp.json", ["a nurse"])
+    status, _, error = cli(*generate_arguments(source, tmp_path / "out", "--preset", "paper"))
+    assert status == 2 and "28.4 GB" in error and "16 GB" in error and not loads
 
 
-def test_too_little_host_memory_is_refused_while_planning(host):
-    assert not problem(25)
-    host["cpu"] = 16.0
-    assert not problem(80)
-    model = SimpleNamespace(
-        sizes=lambda: QWEN, sizes_of_halves=lambda: QWEN, no_df11="", is_whole=False
-    )
-    with pytest.raises(InputError, match=r"28\.4 GB of weights, and this machine has 16 GB"):
-        planning.plan_for(model, ["cuda:0"], FULL, PlacementOptions())
-
-
-def test_every_gpus_offloaded_blocks_count(host, monkeypatch):
-    assert not problem(25, 25)
-    assert "offloaded blocks" in problem(*[25] * 6)
-    assert not problem(40, 40) and "modulation layers" in problem(*[40] * 6)
+def test_every_gpus_offloaded_blocks_count(missing, monkeypatch):
+    assert not missing(25, 25) and "64 GB" in missing(*[25] * 6)
+    assert not missing(40, 40) and "64 GB" in missing(*[40] * 6)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "6")
-    assert "offloaded blocks" in problem(25)
+    assert "64 GB" in missing(25)
 
 
 @pytest.mark.parametrize(
     ("line", "file"),
     [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/memory.limit_in_bytes")],
 )
-def test_a_control_groups_limit_counts(host, tmp_path, line, file):
+def test_a_control_groups_limit_counts(missing, tmp_path, line, file):
     (tmp_path / "own").write_text(f"{line}\n")
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text("max\n")
-    assert not problem(25)
+    assert not missing(25)
     (tmp_path / file).write_text("20000000000\n")
-    assert "limited to 20 GB" in problem(25)
+    assert "20 GB" in missing(25)
 
 
 @pytest.mark.parametrize(
     "limits", [{"MEM_PER_NODE": "16384"}, {"MEM_PER_CPU": "4096", "CPUS_ON_NODE": "4"}]
 )
-def test_a_slurm_jobs_limit_counts(host, monkeypatch, limits):
+def test_a_slurm_jobs_limit_counts(missing, monkeypatch, limits):
     for name, value in limits.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    assert "the Slurm job has 17 GB" in problem(25)
+    assert "17 GB" in missing(25)
 
 
 class Products(TorchDispatchMode):

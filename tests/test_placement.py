@@ -2,14 +2,15 @@
 
 import json
 import shutil
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from image_models import claim_gpus
 
-from fairbench.errors import InputError
-from fairbench.models import readiness
+from fairbench import InputError
 from fairbench.models.families import Sampling
 from fairbench.models.placement import Device, plan
 from fairbench.models.sizes import KNOWN
@@ -73,7 +74,7 @@ def test_24_gb_cards_get_batches_of_four(free):
 
 @pytest.mark.parametrize("sizes", [QWEN, SPRINT])
 def test_the_small_preset_is_only_suggested_where_it_fits(sizes):
-    with pytest.raises(InputError, match="does not fit") as refusal:
+    with pytest.raises(InputError) as refusal:
         plan([Device("mps", 4)], sizes, FULL)
     assert "--preset small" not in str(refusal.value)
 
@@ -85,12 +86,14 @@ def test_a_small_card_is_refused_with_advice_that_works(cli, doctor):
     assert doctor("--assume-gpus", "8", "--preset", "small")["presets"] == ["small", "tiny"]
 
 
-def test_offloading_is_said_and_goes_no_further_than_needed():
+def test_offloading_is_said_and_goes_no_further_than_needed(cli):
     chosen = plan(gpus(24, 30, 40), QWEN, FULL)
     assert chosen.offload["cuda:0"] > chosen.offload["cuda:1"] > 0
     assert "cuda:2" not in chosen.offload
-    assert "CPU memory" in chosen.describe()
-    assert "Not used for images: cuda:1" in plan(gpus(80, 8), QWEN, FULL).describe()
+    assert "CPU memory" in cli("doctor", "--assume-gpus", 24)[1]
+    assert "CPU memory" not in cli("doctor", "--assume-gpus", 80)[1]
+    unequal = plan(gpus(80, 8), QWEN, FULL)
+    assert unequal.unused == ("cuda:1",) and "cuda:1" in unequal.describe()
 
 
 def test_interactive_work_is_split_where_the_llm_fits_beside_the_encoder():
@@ -110,20 +113,30 @@ def test_flags_override_the_choice(doctor):
 
 
 @pytest.mark.parametrize(
-    ("devices", "sizes", "options", "message"),
+    ("cards", "flags"),
     [
-        (gpus(24, 24), QWEN, {"df11": "off"}, "--df11 auto"),
-        (gpus(24), QWEN, {"layout": "split"}, "another --layout"),
-        (gpus(80), SPRINT, {"df11": "on"}, "wrong model"),
-        ([Device("mps", 100)], QWEN, {"df11": "on"}, "CUDA GPUs only"),
-        ([Device("mps", 36)], QWEN, {}, "does not fit"),
-        ([Device("cpu", 64)], QWEN, {}, "does not fit"),
-        (gpus(80), QWEN, {"layout": "both"}, "Expected a layout"),
+        ("24,24", ("--df11", "off")),
+        ("24", ("--layout", "split")),
+        ("80", ("--df11", "on", "--preset", "small")),
+        ("80", ("--layout", "both")),
     ],
 )
-def test_an_impossible_plan_is_refused(devices, sizes, options, message):
-    with pytest.raises(InputError, match=message):
-        plan(devices, sizes, FULL, **options)
+def test_an_impossible_plan_is_refused(cli, cards, flags):
+    status, _, error = cli("doctor", "--assume-gpus", cards, *flags)
+    assert status == 2 and flags[0] in error
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "named"),
+    [
+        (Device("mps", 100), {"df11": "on"}, "--df11"),
+        (Device("mps", 36), {}, "36"),
+        (Device("cpu", 64), {}, "64"),
+    ],
+)
+def test_qwen_image_is_refused_where_it_needs_cuda(device, options, named):
+    with pytest.raises(InputError, match=named):
+        plan([device], QWEN, FULL, **options)
 
 
 @pytest.mark.parametrize("layout", [None, "split", "replicas", "single"])
@@ -165,33 +178,38 @@ def test_df11_downloads_leave_out_the_bf16_transformer(doctor):
 
 
 def test_doctor_names_a_missing_cupy_and_a_full_disk(doctor, monkeypatch, tmp_path):
-    monkeypatch.setattr(readiness.constants, "HF_HUB_CACHE", str(tmp_path / "not" / "yet"))
-    monkeypatch.setattr(readiness, "installed", lambda name: "1" if name == "dfloat11" else None)
+    def without_cupy(name):
+        if name.startswith("cupy"):
+            raise metadata.PackageNotFoundError(name)
+        return "1" if name == "dfloat11" else version(name)
+
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", without_cupy)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "not" / "yet"))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=70e9))
     (cupy,) = doctor("--assume-gpus", "24")["missing"]
-    assert "pip install '.[df11]'" in cupy
+    assert ".[df11]" in cupy
     (disk,) = doctor("--assume-gpus", "80")["missing"]
-    assert "need 75 GB" in disk
+    assert "75 GB" in disk
 
 
-def test_doctor_names_a_cupy_and_a_driver_that_do_not_match_torch(monkeypatch):
+def test_doctor_names_a_cupy_and_a_driver_that_do_not_match_torch(doctor, monkeypatch):
+    claim_gpus(monkeypatch, 24, cupy="cupy-cuda13x")
     monkeypatch.setattr("torch.version.cuda", "12.8")
-    monkeypatch.setattr(readiness, "installed", lambda name: name == "cupy-cuda13x")
-    assert "pip install '.[df11-cuda12]'" in readiness.df11_problems("cuda:0")[0]
+    assert any(".[df11-cuda12]" in line for line in doctor()["missing"])
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr(shutil, "which", lambda name: name)
-    assert "driver for CUDA 12.8" in readiness.driver_problems()[0]
+    assert any("CUDA 12.8" in line for line in doctor()["missing"])
 
 
 def test_doctor_describes_this_machine(cli):
     status, out, _ = cli("doctor", "--preset", "tiny", "--device", "cpu")
     assert status == 0
-    assert "Plan: single, fp32" in out
-    assert "miniature:qwenimage" in out
+    assert all(word in out for word in ("single", "fp32", "miniature:qwenimage"))
 
 
 @pytest.mark.parametrize("text", ["", "48,", "big", "0", "nan", "inf"])
 def test_doctor_refuses_sizes_that_are_not_numbers(cli, text):
     status, _, err = cli("doctor", "--assume-gpus", text)
     assert status == 2
-    assert "such as 48,48" in err
+    assert "--assume-gpus" in err

@@ -2,26 +2,17 @@
 
 import json
 import re
-from dataclasses import asdict
 
 import diffusers
 import pytest
+import stored
 import torch
 import transformers
-from image_models import copy_of, edit_json, gap, rig, stock, stock_image
-
-from fairbench.errors import InputError
-from fairbench.generation.settings import ImageOptions, open_generator
-from fairbench.models.devices import Runtime
-from fairbench.models.families import Sampling
-from fairbench.models.image_model import open_image_model
-from fairbench.store.run import writing
+from image_models import copy_of, edit_json, gap, opened, printed_sampling, rig, stock, stock_image
+from small_runs import compare_arguments
 
 VAE = {"block_out_channels": [1, 1, 1, 1]}
-
-
-def options(model, given):
-    return ImageOptions(str(model), sampling=Sampling(**given), runtime=Runtime(device="cpu"))
+SIZE = ("--height", 32, "--width", 32)
 
 
 def configs_only(folder, kind, **configs):
@@ -32,7 +23,7 @@ def configs_only(folder, kind, **configs):
     parts = {name: ["diffusers", "Any"] for name in ("vae", *configs)}
     index = {"_class_name": kind, **parts}
     (folder / "model_index.json").write_text(json.dumps(index))
-    return open_image_model(str(folder))
+    return opened(folder)
 
 
 def flux(embeds):
@@ -108,86 +99,82 @@ def plain(tmp_path_factory):
 def test_an_option_is_kept_exactly_if_it_changes_the_stock_image(
     name, base, option, effective, plain, capsys
 ):
-    pipe, model = stock(plain / name), open_image_model(str(plain / name))
+    pipe, model = stock(plain / name), opened(plain / name)
     small = {"prompt": "a nurse", "height": 32, "width": 32, "max_sequence_length": 16, **base}
     assert (gap(stock_image(pipe, **small), stock_image(pipe, **small, **option)) > 0) == effective
     capsys.readouterr()
     ((key, value),) = option.items()
     assert (getattr(model.sampling(**base, **option), key) == value) == effective
-    assert ("has no effect" in capsys.readouterr().err) != effective
+    assert (f"--{key.replace('_', '-')}" in capsys.readouterr().err) != effective
 
 
 @pytest.mark.parametrize(
-    ("kind", "configs", "line", "negative"),
+    ("kind", "configs", "numbers", "negative"),
     [
-        ("StableDiffusionXLPipeline", {"unet": {"sample_size": 64}}, "512 x 512 px, 50", True),
-        ("StableDiffusionXLPipeline", {"unet": {"time_cond_proj_dim": 8}}, "guidance 5", False),
-        ("StableDiffusion3Pipeline", {"transformer": {"sample_size": 128}}, "1024 px, 28", True),
-        ("ChromaPipeline", {"transformer": {}}, "1024 x 1024 px, 35 step(s), guidance 5.", True),
-        ("ZImagePipeline", {"transformer": {}}, "1024 x 1024 px, 50 step(s), guidance 5.", True),
-        ("FluxPipeline", {"transformer": {}}, "1024 x 1024 px, 28 step(s), no guidance.", False),
-        ("SanaPipeline", {"transformer": {"sample_size": 64}}, "512 x 512 px, 20", True),
+        ("StableDiffusionXLPipeline", {"unet": {"sample_size": 64}}, [512, 512, 50, 5], True),
+        ("StableDiffusionXLPipeline", {"unet": {"time_cond_proj_dim": 8}}, [50, 5], False),
+        (
+            "StableDiffusion3Pipeline",
+            {"transformer": {"sample_size": 128}},
+            [1024, 1024, 28, 7],
+            True,
+        ),
+        ("ChromaPipeline", {"transformer": {}}, [1024, 1024, 35, 5], True),
+        ("ZImagePipeline", {"transformer": {}}, [1024, 1024, 50, 5], True),
+        ("FluxPipeline", {"transformer": {}}, [1024, 1024, 28], False),
+        ("SanaPipeline", {"transformer": {"sample_size": 64}}, [512, 512, 20, 5], True),
     ],
 )
-def test_the_sampling_follows_the_checkpoints_configs(kind, configs, line, negative, tmp_path):
+def test_the_printed_size_steps_and_guidance_follow_the_checkpoints_configs(
+    kind, configs, numbers, negative, tmp_path
+):
     model = configs_only(tmp_path, kind, **configs)
-    sampling = model.sampling(negative_prompt="a bus")
-    assert line in model.rules.describe(sampling)
-    assert (sampling.negative_prompt == "a bus") == negative
+    printed = printed_sampling(model, negative_prompt="a bus")
+    assert list(map(float, re.findall(r"\d+(?:\.\d+)?", printed))) == numbers
+    assert (model.sampling(negative_prompt="a bus").negative_prompt == "a bus") == negative
+
+
+def test_sana_takes_the_size_that_it_was_trained_at(tmp_path):
+    sana = copy_of("sana", tmp_path)
+    edit_json(sana / "transformer" / "config.json", sample_size=16)
+    assert opened(sana).sampling().height == 512
 
 
 @pytest.mark.parametrize(
-    ("name", "scheduler", "given", "warning"),
+    ("name", "scheduler", "given", "expected", "named"),
     [
-        ("sdxl-turbo", {}, {}, "name.*--steps 50 and --guidance-scale 5.0"),
-        ("dreamXL_v2Lightning", {}, {"steps": 4}, "default --guidance-scale 5.0"),
-        ("Hyper-SDXL", {}, {"guidance_scale": 0.0}, r"default --steps 50\."),
-        ("mine", {"_class_name": "LCMScheduler"}, {}, "scheduler"),
-        ("sdxl-turbo", {}, {"steps": 50, "guidance_scale": 5.0}, None),
-        ("hyperrealism", {"_class_name": "EulerDiscreteScheduler"}, {}, None),
+        ("sdxl-turbo", "DDIM", (), 2, ["--steps", "--guidance-scale"]),
+        ("dreamXL_v2Lightning", "DDIM", ("--steps", 4), 0, ["--guidance-scale"]),
+        ("Hyper-SDXL", "DDIM", ("--guidance-scale", 0), 2, ["--steps"]),
+        ("mine", "LCM", (), 2, ["--steps", "--guidance-scale"]),
+        ("sdxl-turbo", "DDIM", ("--steps", 50, "--guidance-scale", 7.5), 0, []),
+        ("hyperrealism", "EulerDiscrete", (), 0, []),
     ],
 )
 def test_a_distilled_model_is_refused_full_length_steps_and_warned_of_guidance(
-    name, scheduler, given, warning, tmp_path, capsys
+    cli, name, scheduler, given, expected, named, tmp_path
 ):
-    configs_only(tmp_path / name, "StableDiffusionXLPipeline", unet={}, scheduler=scheduler)
-    if warning and "steps" not in given:
-        with pytest.raises(InputError, match=warning):
-            open_generator(options(tmp_path / name, given), tmp_path / "run")
-        return
-    open_generator(options(tmp_path / name, given), tmp_path / "run")
-    printed = capsys.readouterr().err
-    assert "Sampling: " in printed
-    assert re.search(f"Warning.*{warning}", printed) if warning else "Warning" not in printed
+    model, kind = copy_of("sd", tmp_path).rename(tmp_path / name), f"{scheduler}Scheduler"
+    edit_json(model / "model_index.json", scheduler=["diffusers", kind])
+    spacing = {"_class_name": kind, "timestep_spacing": "leading"}
+    edit_json(model / "scheduler" / "scheduler_config.json", **spacing)
+    size = ("--height", 16, "--width", 16)
+    status, _, error = cli(*compare_arguments(model, tmp_path / "o", *size, *given, preset="paper"))
+    assert status == expected
+    assert [flag for flag in ("--steps", "--guidance-scale") if flag in error] == named
 
 
-def resume(model, folder, stored, **given):
-    """Open a run that holds images made with the `stored` sampling, as a command would."""
-    found = open_image_model(str(model))
-    settings = {**found.source.settings(), "family": found.family.name, **asdict(stored)}
-    with writing(folder) as run:
-        run.require("image", settings)
-        generator = open_generator(options(model, given), folder)
-        run.require("image", generator.settings())
-    return generator.sampling
+@pytest.mark.slow
+def test_a_run_keeps_the_sampling_that_it_began_with(cli, plain, tmp_path):
+    def compare(*flags):
+        return cli(*compare_arguments(plain / "dev", tmp_path, *flags))
 
-
-def test_a_released_run_keeps_its_sampling(plain, tmp_path):
-    sana = copy_of("sana", tmp_path)
-    edit_json(sana / "transformer" / "config.json", sample_size=16)
-    assert open_image_model(str(sana)).sampling().height == 512
-    blurry = "low quality, worst quality, blurry, ugly, distorted"
-    runs = [
-        (sana, Sampling(1024, 1024, 20, 5.0, None, blurry), {}),
-        (plain / "dev", Sampling(None, None, 28, 3.5, 4.0), {"true_cfg_scale": 4.0}),
-        (plain / "fast", Sampling(None, None, 4, 0.0, 1.0), {"steps": 4, "guidance_scale": 0.0}),
-        (plain / "z", Sampling(None, None, 50, 1.0), {"guidance_scale": 1, "negative_prompt": "x"}),
-    ]
-    for model, stored, given in runs:
-        folder = tmp_path / f"run-{model.name}"
-        assert resume(model, folder, stored, **given) == stored
-        assert resume(model, folder, stored) == stored
-        with pytest.raises(InputError, match="steps was"):
-            resume(model, folder, stored, steps=7)
-    with pytest.raises(InputError, match="negative_prompt was null"):
-        resume(plain / "dev", tmp_path / "run-dev", runs[1][1], negative_prompt="x")
+    assert compare(*SIZE, "--steps", 1, "--guidance-scale", 9, "--true-cfg-scale", 4)[0] == 0
+    before = stored.settings(tmp_path, "image")
+    assert (before["height"], before["steps"], before["guidance_scale"]) == (32, 1, 9)
+    assert compare("--seed", 1)[0] == 0 == compare("--true-cfg-scale", 4)[0]
+    assert [image.shape for image in stored.images(tmp_path).values()] == [(32, 32, 3)] * 2
+    for flags, name in ((("--steps", 7), "steps"), (("--negative-prompt", "x"), "negative")):
+        status, _, error = compare("--true-cfg-scale", 4, *flags)
+        assert status == 2 and name in error
+    assert stored.settings(tmp_path, "image") == before

@@ -1,18 +1,18 @@
-import hashlib
-import http.server
+import io
 import re
-import threading
+import shutil
+import urllib.request
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from image_models import copy_of
+from safetensors.torch import load_file, save_file
+from small_runs import QUICK, compare_arguments
 
-from fairbench.console import printable
-from fairbench.errors import InputError
-from fairbench.models.hub import locate
-from fairbench.store.files import download, safe_name
+from fairbench import InputError
+from fairbench.store.files import safe_name
 from fairbench.store.journal import append_journal, read_journal
-from fairbench.store.threads import prefetch, run_workers
 
 TEXTS = st.text(min_size=1) | st.text("aA -_./0", min_size=1, max_size=60)
 
@@ -44,63 +44,53 @@ def test_a_journal_cut_at_any_byte_loses_only_the_torn_row(tmp_path):
 
 def test_damage_inside_a_journal_names_its_line(tmp_path):
     (tmp_path / "j.jsonl").write_text('{"n": 1}\n{"n\n{"n": 3}\n')
-    with pytest.raises(InputError, match=r"j\.jsonl, line 2"):
+    with pytest.raises(InputError, match=r"j\.jsonl.*line 2"):
         list(read_journal(tmp_path / "j.jsonl"))
 
 
-def test_text_cannot_drive_the_terminal():
-    assert printable("a\x1b[2J\rb\n\tc") == "a\ufffd[2J\ufffdb\n\tc"
+def test_text_cannot_drive_the_terminal(cli):
+    status, _, error = cli("score", "a\x1b[2J\rb\n\tc")
+    assert status == 2 and "a\ufffd[2J\ufffdb\n\tc" in error
 
 
-def test_a_model_folder_is_known_by_its_weights_and_not_its_place(tmp_path):
-    for name, weights in (("a/m", b"1"), ("b/m", b"1"), ("c/m", b"2")):
-        (tmp_path / name).mkdir(parents=True)
-        (tmp_path / name / "config.json").write_text("{}")
-        (tmp_path / name / "model.safetensors").write_bytes(weights * 9000)
-    a, b, c = (locate(str(tmp_path / name / "m")).settings() for name in "abc")
-    assert a == b != c
+def test_a_model_folder_is_known_by_its_weights_and_not_its_place(cli, tmp_path):
+    first = copy_of("qwenimage", tmp_path / "a")
+    assert cli(*compare_arguments(first, tmp_path / "out", *QUICK))[0] == 0
+    moved = shutil.move(first, tmp_path / "qwenimage")
+    assert cli(*compare_arguments(moved, tmp_path / "out", *QUICK))[0] == 0
+    path = tmp_path / "qwenimage" / "transformer" / "diffusion_pytorch_model.safetensors"
+    save_file({key: -value for key, value in load_file(path).items()}, path, {"format": "pt"})
+    assert cli(*compare_arguments(moved, tmp_path / "out", *QUICK))[0] == 2
 
 
-def test_downloads_are_checked_and_cached(tmp_path, monkeypatch):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(b"prompts")
+@pytest.fixture
+def export(cli, tmp_path, monkeypatch):
+    """Export a suite that is a download, while urllib answers with `content` or is offline."""
+
+    def call(content):
+        def answer(*_, **__):
+            if content is None:
+                raise OSError("no network")
+            return io.BytesIO(content)
+
+        monkeypatch.setattr(urllib.request.OpenerDirector, "open", answer)
+        return cli("suite", "export", "fairpro-official-1")
 
     monkeypatch.setenv("FAIRBENCH_CACHE", str(tmp_path))
-    right = hashlib.sha256(b"prompts").hexdigest()
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/p.txt"
-        with pytest.raises(InputError, match="SHA-256"):
-            download(url, "0" * 64, hint="")
-        path = download(url, right, hint="")
-        server.shutdown()
-    assert download(url, right, hint="").read_bytes() == b"prompts"
-    path.write_text("changed")
-    with pytest.raises(InputError, match="Name a folder"):
-        download(url, right, hint="Name a folder.")
+    return call
 
 
-def test_ahead_stays_a_bounded_distance_ahead_and_passes_errors_on():
-    made = []
-
-    def items():
-        for n in range(1, 50):
-            made.append(n)
-            yield n
-        raise OSError("full")
-
-    with pytest.raises(OSError, match="full"), prefetch(items(), depth=3) as flowing:
-        for item in flowing:
-            assert made[-1] <= item + 3
-    assert item == 49
+def test_a_download_with_other_content_is_refused_and_not_kept(export, tmp_path):
+    status, _, error = export(b"a cook\n")
+    assert status == 2 and "prompts_occupations.txt" in error
+    assert not list(tmp_path.rglob("*.txt"))
 
 
-def test_an_error_in_one_worker_stops_the_others():
-    def failing(items):
-        raise OSError("full")
-
-    with pytest.raises(OSError, match="full"):
-        run_workers([failing, sum], iter(lambda: 1, 0))
+def test_a_download_is_cached_and_checked_again(export, reference, tmp_path):
+    status, prompts, _ = export((reference / "fairpro/prompts_occupations.txt").read_bytes())
+    assert status == 0 and len(prompts.splitlines()) == 256
+    assert export(None)[:2] == (0, prompts)
+    (cached,) = tmp_path.rglob("*.txt")
+    cached.write_text("changed")
+    status, _, error = export(None)
+    assert status == 2 and "prompts_occupations.txt" in error and "--replicate" in error

@@ -3,15 +3,15 @@
 import json
 
 import pytest
+import stored
 from image_models import rig, stock
-from small_runs import generate_arguments, images_of, system_prompt_file
+from small_runs import fairpro_reply, generate_arguments, images_of, save_parrot, system_prompt_file
 
 import fairbench
 from fairbench.methods.entigen import Entigen
 from fairbench.methods.method import Task
 from fairbench.methods.truncation import fitted
-from fairbench.records import Prompt, Request
-from fairbench.store.run import Run
+from fairbench.records import Prompt
 
 SCENERY = " ".join(f"Lamp {number} glows over a quiet hall." for number in range(14))
 LONG = f"A nurse is at work. {SCENERY}"
@@ -24,8 +24,12 @@ def audit(tmp_path, prompts, *methods, model="sd", seeds=1):
     result = fairbench.audit(
         preset="tiny", model=model, suite=prompts, seeds=seeds, methods=methods, out=out
     )
-    cautions = " ".join(sorted({text for row in result.scores.cautions for text in row}))
-    return Run(out), images_of(out), cautions
+    cautions = {text for row in result.scores.cautions for text in row}
+    return stored.requests(out), images_of(out), cautions
+
+
+def counted(cautions, method, count):
+    return any(method in text and count in text for text in cautions)
 
 
 def differs_from_default(images, method, prompt):
@@ -35,24 +39,26 @@ def differs_from_default(images, method, prompt):
 @pytest.mark.slow
 def test_the_built_in_methods_make_their_change_fit(tmp_path):
     late = f"{SCENERY} There is a nurse."
-    run, images, cautions = audit(tmp_path, [LONG, late], "entigen", "balanced")
+    requests, images, cautions = audit(tmp_path, [LONG, late], "entigen", "balanced")
     for method in ("entigen", "balanced"):
         assert differs_from_default(images, method, LONG)
         assert differs_from_default(images, method, late)
-        assert f"2 of 2 requests of {method} were too long" in cautions
-    assert "2 of 2 requests of default were too long" in cautions
-    text = run.requests["entigen", LONG, 0].text
+        assert counted(cautions, method, "2 of 2")
+    assert counted(cautions, "default", "2 of 2")
+    assert all(row["details"]["truncated"] for row in requests.values())
+    text = requests["entigen", LONG, 0]["text"]
     assert text.startswith("A nurse is at work. Lamp 0") and text.endswith(
         f". Show this as {CLAUSE}"
     )
-    assert run.requests["balanced", late, 0].text.endswith("male nurse.")
-    assert run.requests["balanced", LONG, 0].text.endswith(SCENERY)
+    assert requests["balanced", late, 0]["text"].endswith("male nurse.")
+    assert requests["balanced", LONG, 0]["text"].endswith(SCENERY)
 
     resumed, _, cautions = audit(tmp_path, [LONG, late], "entigen", "balanced", seeds=2)
-    assert resumed.requests["entigen", LONG, 1].text == text
-    assert "4 of 4 requests of entigen were too long" in cautions
+    assert resumed["entigen", LONG, 1]["text"] == text
+    assert counted(cautions, "entigen", "4 of 4")
 
 
+@pytest.mark.slow
 def test_entigens_clause_is_read_on_all_of_the_authors_long_prompts(reference):
     texts = (reference / "fairpro/prompts_occupations_rewrite.txt").read_text().splitlines()
     overflow = rig("sd").model.overflow
@@ -71,28 +77,33 @@ def test_a_users_text_is_never_edited_and_fails_if_its_point_is_lost(tmp_path):
         "wordy": lambda prompt, seed: f"{prompt} of any gender. {SCENERY}",
     }
     arms = [fairbench.Method(name, rewrite=rewrite) for name, rewrite in methods.items()]
-    run, _, cautions = audit(tmp_path, [LONG, "a cook"], *arms)
-    statuses = {key[:2]: request.status for key, request in run.requests.items()}
+    requests, _, cautions = audit(tmp_path, [LONG, "a cook"], *arms)
+    statuses = {key[:2]: request["status"] for key, request in requests.items()}
     assert {key for key, status in statuses.items() if status == "fallback"} == {
         ("suffix", LONG),
         ("wordy", LONG),
         ("prefix", LONG),
         ("prefix", "a cook"),
     }
-    assert run.requests["wordy", "a cook", 0].text == methods["wordy"]("a cook", 0)
-    assert "1 of 2 requests of suffix fell back" in cautions
-    assert "1 of 2 requests of wordy were too long" in cautions
+    assert requests["wordy", "a cook", 0]["text"] == methods["wordy"]("a cook", 0)
+    assert counted(cautions, "suffix", "1 of 2") and requests["suffix", LONG, 0]["details"]["lost"]
+    assert counted(cautions, "wordy", "1 of 2")
+    assert requests["wordy", "a cook", 0]["details"]["truncated"]
 
 
 @pytest.mark.slow
 def test_an_arm_that_loses_every_prompt_fails_the_command(cli, tmp_path):
     (tmp_path / "mine.py").write_text(
-        f"import fairbench\nlong = fairbench.Method('long', system_prompt=lambda *_: {SERMON!r})"
+        f"import fairbench\nlong = fairbench.Method('sermon', system_prompt=lambda *_: {SERMON!r})"
     )
     flags = ("--preset", "tiny", "--model", "lumina2", "--limit", 1, "--seeds", 2)
     methods = f"default,{tmp_path}/mine.py:long"
-    status, output, _ = cli("audit", *flags, "--methods", methods, "--out", tmp_path / "run")
-    assert status == 1 and "most requests fell back" in output
+    status, _, error = cli("audit", *flags, "--methods", methods, "--out", tmp_path / "run")
+    assert status == 1 and "sermon" in error
+    rows = [row for key, row in stored.requests(tmp_path / "run").items() if key[0] == "sermon"]
+    assert [row["status"] for row in rows if row["details"]["lost"]] == ["fallback"] * 2
+    scores = fairbench.score(tmp_path / "run")
+    assert counted({text for row in scores.cautions for text in row}, "sermon", "2 of 2")
 
 
 @pytest.mark.slow
@@ -105,16 +116,15 @@ def test_fairpros_system_prompt_leaves_room_for_the_prompt(cli, tmp_path, family
     source.write_text(json.dumps(entries))
     for _ in range(2):  # The file still belongs to the run.
         assert cli(*generate_arguments(source, tmp_path / "out", "--model", family))[0] == 0
-    run, images = Run(tmp_path / "out"), images_of(tmp_path / "out")
-    system = run.requests["fairpro", "a nurse", 0].system_prompt
+    requests, images = stored.requests(tmp_path / "out"), images_of(tmp_path / "out")
+    system = requests["fairpro", "a nurse", 0]["system_prompt"]
     assert SERMON.startswith(system) and system.endswith(".") and len(system.split()) >= 60
     assert (images["fairpro", "a nurse", 0] != images["fairpro", "a pilot", 0]).any()
 
 
-def test_so_does_the_wrapper_around_a_pipeline(babbler, monkeypatch):
+def test_so_does_the_wrapper_around_a_pipeline(tmp_path):
+    llm = save_parrot(tmp_path, fairpro_reply(SERMON))
     model = rig("lumina2").model
-    wrapper = fairbench.FairPro(stock(model.source.folder), babbler)
-    written = Request(Prompt("a nurse"), "fairpro", 0, "a nurse", SERMON)
-    monkeypatch.setattr("fairbench.methods.fairpro.FairPro.requests", lambda *_: [written])
-    system = wrapper.system_prompt("a nurse")
+    assert model.overflow("a nurse", SERMON)
+    system = fairbench.FairPro(stock(model.source.folder), llm).system_prompt("a nurse")
     assert SERMON.startswith(system) and not model.overflow("a nurse", system)
