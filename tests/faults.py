@@ -10,7 +10,6 @@ import signal
 import socket
 import time
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 
 from conftest import save_blank
@@ -19,7 +18,8 @@ from small_runs import generate_arguments, system_prompt_file
 
 from fairbench.models import miniatures
 
-# Forking from a server that has imported the libraries saves ten seconds a start.
+# Forking from a server that has imported the libraries saves ten seconds a start. It skips any
+# module that it cannot import.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
@@ -40,14 +40,15 @@ FORKS.set_forkserver_preload(
         "fairbench.models.detector",
         "fairbench.models.llm_local",
         "fairbench.report.page",
-        "fairbench.workflow",
+        "fairbench.cli.audit",
         "fairbench.models.diffusion",
         "faults",
         "rehearsal",
     ]
 )
 _PATIENCE = 300
-_GENERATE = "fairbench.models.diffusion:Denoiser.generate"
+# The torch modules that run once for each batch. A reply's batch is known by its first new token.
+_QWEN_VAE, _SD_VAE, _REPLY = "QwenImageDecoder3d", "Decoder", "Embedding"
 _OWN_ARMS = """
 import fairbench, torch
 
@@ -63,7 +64,7 @@ noisy = fairbench.Method(
 
 @dataclass(frozen=True)
 class Stage:
-    """`unit` is the method that does one batch. `before` is run first, undisturbed."""
+    """`unit` is the torch module that marks a batch. `before` is run first, undisturbed."""
 
     arguments: list
     unit: str
@@ -101,35 +102,36 @@ def stages(folder, llm):
         "--batch-size",
         1,
     ]
+    own += ["--height", 32, "--width", 32]
     # The two arms are alike, so they are decided in the second round of three.
     (folder / "alike.py").write_text("def alike(prompt, seed):\n    return prompt\n")
     until = ["audit", "--preset", "tiny", "--model", "sd", "--out", "out", "--suite", "fairpro-1"]
     until += ["--limit", 40, "--seeds", 2, "--height", 32, "--width", 32, "--batch-size", 1]
     until += ["--methods", f"default,{folder}/alike.py:alike", "--until", "gender"]
     return {
-        "until": Stage(until, _GENERATE, ranks=2),
-        "own arms": Stage(own, "fairbench.generation.generator:ImageGenerator._images", ranks=2),
+        "until": Stage(until, _SD_VAE, ranks=2),
+        "own arms": Stage(own, _SD_VAE, ranks=2),
         "prompts": Stage(
             [*write, "--fairpro-max-new-tokens", 8, "--fairpro-attempts", 1],
-            "fairbench.methods.fairpro:FairPro.requests",
+            _REPLY,
         ),
-        "images": Stage(images, _GENERATE),
+        "images": Stage(images, _QWEN_VAE),
         "judging": Stage(
             ["judge", "out", "--preset", "tiny", "--judge-batch-size", 4],
-            "fairbench.models.clip:Clip.embed_images",
+            "VisionTransformer",
             before=images,
         ),
         "geneval": Stage(
             [*geneval, *score],
-            "fairbench.models.detector:Detector.detect",
+            "Mask2FormerForUniversalSegmentation",
             before=[*geneval, "--generate-only"],
         ),
-        "one rank of two": Stage(images, _GENERATE, ranks=2),
+        "one rank of two": Stage(images, _QWEN_VAE, ranks=2),
     }
 
 
-def start(arguments, folder, unit=None, ranks=1, *, extra=None, broken=()):
-    """`extra` maps a rank to arguments of its own, and `unit` fails on the `broken` ranks."""
+def start(arguments, folder, unit=None, ranks=1, *, extra=None, hooks=None):
+    """`extra` maps a rank to more arguments, and `hooks` to a function to call after each batch."""
     folder.mkdir(exist_ok=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -139,7 +141,7 @@ def start(arguments, folder, unit=None, ranks=1, *, extra=None, broken=()):
         launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_PORT": port}
         launch |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
         words = [str(word) for word in (*arguments, *(extra or {}).get(rank, ()))]
-        given = (words, folder, unit, launch, rank in broken)
+        given = (words, folder, unit, launch, (hooks or {}).get(rank))
         process = FORKS.Process(target=_command, args=given, daemon=True)
         process.start()
         processes.append(process)
@@ -150,13 +152,16 @@ def finish(processes, folder):
     for process in processes:
         process.join(_PATIENCE)
         log = (folder / "log").read_text()
-        # The random LLM's replies all fall back.
-        assert process.exitcode == int("Most requests of fairpro fell back" in log), log[-3000:]
+        # The random LLM's replies all fall back, which gives the status 1.
+        written = folder / "out/sp.json"
+        fell_back = written.exists() and '"fallback"' in written.read_text()
+        assert process.exitcode == int(fell_back) and "Traceback" not in log, log[-3000:]
 
 
-def batches_done(folder):
-    path = folder / "batches"
-    return [float(line) for line in path.read_text().split()] if path.exists() else []
+def batches_done(folder, rank=None):
+    """The seconds that each batch took, on one rank or on all."""
+    files = folder.glob(f"batches{'*' if rank is None else rank}")
+    return [float(line) for path in files for line in path.read_text().split()]
 
 
 def wait_for_batches(count, processes, folder):
@@ -229,7 +234,7 @@ def _kill(stage, folder, chance, batch_seconds):
     return victim.exitcode == -signal.SIGKILL
 
 
-def _command(arguments, folder, unit, launch, broken):
+def _command(arguments, folder, unit, launch, hook):
     import torch
     from matplotlib.figure import Figure
 
@@ -245,24 +250,40 @@ def _command(arguments, folder, unit, launch, broken):
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     if unit:
-        _count_batches(unit, folder / "batches", broken)
+        _count_batches(unit, folder / f"batches{launch['RANK']}", hook)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     raise SystemExit(main(arguments))
 
 
-def _count_batches(unit, path, broken):
-    module, _, place = unit.partition(":")
-    kind, name = place.split(".")
-    owner = getattr(import_module(module), kind)
-    original = getattr(owner, name)
+def _count_batches(unit, path, hook):
+    from torch.nn.modules.module import register_module_forward_hook
 
-    def counted(*arguments, **options):
-        began = time.perf_counter()
-        result = original(*arguments, **options)
+    last, was_reading = time.perf_counter(), False
+
+    def count(module, inputs, output):
+        nonlocal last, was_reading
+        if type(module).__name__ != unit:
+            return
+        if unit == _REPLY:
+            is_reading = inputs[0].shape[-1] > 1
+            is_first_token, was_reading = was_reading and not is_reading, is_reading
+            if not is_first_token:
+                return
+        began, last = last, time.perf_counter()
         with path.open("a") as file:
-            file.write(f"{time.perf_counter() - began:.6f}\n")
-        if broken:
-            raise RuntimeError("CUDA error: an illegal memory access")
-        return result
+            file.write(f"{last - began:.6f}\n")
+        if hook:
+            hook()
 
-    setattr(owner, name, counted)
+    register_module_forward_hook(count)
+
+
+def crash():
+    raise RuntimeError("CUDA error: an illegal memory access")
+
+
+def dawdle():
+    """Stand still until rank 0 has done nine batches."""
+    deadline = time.monotonic() + 60
+    while len(batches_done(Path(), rank=0)) < 9 and time.monotonic() < deadline:
+        time.sleep(0.02)

@@ -14,7 +14,7 @@ COMMIT = "c" * 40
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        route = r"(/api/models)?/someone/([^/?]+)(?:/(\w+)/[^/?]+/?([^?]*))?"
+        route = r"(/api/models)?/[^/]+/([^/?]+)(?:/(\w+)/[^/?]+/?([^?]*))?"
         api, repository, action, name = re.match(route, self.path).groups()
         folder = self.server.root / repository
         if not folder.is_dir():
@@ -45,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(root, cache, monkeypatch):
-    """Serve each folder of `root` as someone/FOLDER."""
+    """Serve each folder of `root` as someone/FOLDER, and under any other owner's name."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.root, url = root, f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"

@@ -4,9 +4,7 @@ import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-
-from fairbench.models.sizes import read_headers
+from safetensors.torch import load_file, save_file
 
 RANK = 4
 _ATTENTION = re.compile(r"(.+\.(?:to_[qkv]|(?:[qkv]|out)_proj))\.weight")
@@ -17,7 +15,8 @@ def lora_tensors(pipeline_folder, *, seed=0, text_encoder=False):
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for part in ["unet", "transformer", *["text_encoder"] * text_encoder]:
         files = sorted((Path(pipeline_folder) / part).glob("*.safetensors"))
-        for key, (_, shape) in read_headers(files).items():
+        shapes = {key: one.shape for file in files for key, one in load_file(file).items()}
+        for key, shape in sorted(shapes.items()):
             if match := _ATTENTION.fullmatch(key):
                 for factor, size in (("A", (RANK, shape[1])), ("B", (shape[0], RANK))):
                     weight = torch.randn(size, generator=generator) / size[1] ** 0.5

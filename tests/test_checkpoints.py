@@ -2,18 +2,19 @@
 
 import re
 import shutil
+from itertools import count
 
 import pytest
+import stored
 import torch
 from huggingface_hub import constants
-from image_models import Rig, copy_of, edit_json, gap, rig
+from image_models import edit_json, gap
 from loopback_hub import serving
+from one_image import SIDE, assert_refused, copy_of, draw, plain
 from safetensors.torch import load_file, save_file
+from small_runs import generate_arguments, system_prompt_file
 
-from fairbench.errors import InputError
-from fairbench.generation.settings import ImageOptions, open_generator
-from fairbench.models.devices import Runtime
-from fairbench.models.hub import locate
+from fairbench.models import miniatures
 from fairbench.models.image_model import open_image_model
 
 LORA = {f"transformer.attn.to_q.lora_{side}.weight": torch.ones(2, 2) for side in "AB"}
@@ -40,39 +41,46 @@ def as_variant(folder, variant, part="*", scale=None):
             path.rename(other)
 
 
-def same_image(loaded, family):
-    return gap(loaded.one("a nurse"), rig(family).one("a nurse")) == 0
+@pytest.fixture
+def load(cli, tmp_path):
+    """Draw with a model, in a new run folder each time."""
+    runs = (tmp_path / f"run{number}" for number in count())
+    return lambda model, *flags: draw(cli, next(runs), "--model", model, *flags)
+
+
+def same_image(drawn, family):
+    assert drawn.status == 0, drawn.error
+    return gap(drawn.image, plain(family)) == 0
 
 
 @pytest.mark.parametrize("part", ["text_encoder", "transformer", "vae"])
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        (lambda t: {f"other.{key}x": value for key, value in t.items()}, "its weights lack"),
-        (lambda t: {key: value[:1].clone() for key, value in t.items()}, "has another shape"),
+        lambda t: {f"other.{key}x": value for key, value in t.items()},
+        lambda t: {key: value[:1].clone() for key, value in t.items()},
     ],
     ids=["keys", "shapes"],
 )
-def test_a_component_with_wrong_weights_is_refused_by_name(part, change, message, tmp_path):
+def test_a_component_with_wrong_weights_is_refused_by_name(load, part, change, tmp_path):
     folder = copy_of("qwenimage", tmp_path)
     rewrite(folder / part, change)
-    model = open_image_model(str(folder))
-    with pytest.raises(InputError, match=f"the {part} of qwenimage: .*{message}"):
-        (model.load_encoder if part == "text_encoder" else model.load_denoiser)("cpu")
+    assert_refused(load(folder), part, "qwenimage")
 
 
-def test_an_encoder_may_lack_only_what_its_job_does_not_use(tmp_path):
+def test_an_encoder_may_lack_only_what_its_job_does_not_use(cli, tmp_path):
     folder = copy_of("qwenimage", tmp_path)
     unused = re.compile("visual|lm_head")
     rewrite(folder / "text_encoder", lambda t: {k: t[k] for k in t if not unused.search(k)})
-    options = ImageOptions(model=str(folder), runtime=Runtime(device="cpu"))
-    encoder = open_generator(options, tmp_path / "run").encoder()
-    assert same_image(Rig(rig("qwenimage").model, encoder, rig("qwenimage").denoiser), "qwenimage")
-    with pytest.raises(InputError, match="lack lm_head"):
-        open_generator(options, tmp_path / "run", borrow=True).encoder()
+    source = system_prompt_file(tmp_path / "sp.json", ["a nurse"], seeds=1)
+    flags = ("--model", folder, "--height", SIDE, "--width", SIDE)
+    assert cli(*generate_arguments(source, tmp_path / "run", *flags))[0] == 0
+    assert gap(stored.images(tmp_path / "run")["default", "a nurse", 0], plain("qwenimage")) == 0
+    # `compare` can use the encoder as its LLM.
+    assert_refused(draw(cli, tmp_path / "compared", "--model", folder), "lm_head")
 
 
-def test_tensors_under_their_older_names_still_load(tmp_path, capsys):
+def test_tensors_under_their_older_names_still_load(load, tmp_path):
     folder = copy_of("sd", tmp_path)
     attention = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
     for part, pattern, name in [
@@ -83,111 +91,98 @@ def test_tensors_under_their_older_names_still_load(tmp_path, capsys):
         (path,) = (folder / part).glob("*.safetensors")
         tensors = {re.sub(pattern, name, key): value for key, value in load_file(path).items()}
         save_file(tensors, path, {"format": "pt"})
-    assert same_image(Rig.load(folder), "sd")
-    assert "does not use" not in capsys.readouterr().err
+    drawn = load(folder)
+    assert same_image(drawn, "sd")
+    assert not re.search("query|proj_attn|text_model|vision_model", drawn.error)
 
 
-def test_unused_weights_are_named(tmp_path, capsys):
+def test_unused_weights_are_named(load, tmp_path):
     folder = copy_of("qwenimage", tmp_path)
     edit_json(folder / "transformer" / "config.json", num_layers=1)
-    open_image_model(str(folder)).load_denoiser("cpu")
-    assert re.search("transformer .* does not use .*blocks.1", capsys.readouterr().err)
+    drawn = load(folder)
+    assert drawn.status == 0 and "transformer_blocks.1" in drawn.error
 
 
-def test_the_only_variant_loads_without_the_flag(tmp_path, capsys):
+def test_the_only_variant_loads_without_the_flag(load, tmp_path):
     folder = copy_of("sd", tmp_path)
     as_variant(folder, "fp16", "[tu]*")
-    loaded = Rig.load(folder)
-    assert "only fp16 weights" in capsys.readouterr().err
-    assert same_image(loaded, "sd")
-    assert loaded.model.source.settings()["variant"] == "fp16"
-    assert loaded.model.sizes() == rig("sd").model.sizes()
-    assert "variant" not in rig("sd").model.source.settings()
-
-
-def test_the_flag_chooses_among_variants_and_a_run_remembers_it(tmp_path):
-    folder = copy_of("sd", tmp_path)
-    as_variant(folder, "bf16", "unet", scale=0.5)
-    assert open_image_model(str(folder)).source.variant is None
-    chosen = Rig.load(folder, variant="bf16")
-    assert not same_image(chosen, "sd")
-    assert open_image_model(str(folder), chosen.model.source.settings()).source.variant == "bf16"
-    with pytest.raises(InputError, match="It has: bf16"):
-        open_image_model(str(folder), variant="fp16")
-    as_variant(folder, "fp16", "unet")
-    with pytest.raises(InputError, match="--variant bf16 or --variant fp16"):
-        open_image_model(str(folder))
+    drawn = load(folder)
+    assert same_image(drawn, "sd") and "fp16" in drawn.error
+    assert stored.settings(tmp_path / "run0", "image")["variant"] == "fp16"
 
 
 @pytest.mark.slow
-def test_a_fetched_model_runs_offline_and_an_incomplete_one_is_refused(hub, monkeypatch):
-    folder = copy_of("sd", hub)
+def test_the_flag_chooses_among_variants_and_a_run_remembers_it(cli, load, tmp_path):
+    folder = copy_of("sd", tmp_path)
+    as_variant(folder, "bf16", "unet", scale=0.5)
+    assert same_image(load(folder), "sd")
+    assert "variant" not in stored.settings(tmp_path / "run0", "image")
+    assert not same_image(load(folder, "--variant", "bf16"), "sd")
+    assert draw(cli, tmp_path / "run1", "--model", folder).status == 0
+    assert stored.settings(tmp_path / "run1", "image")["variant"] == "bf16"
+    assert_refused(load(folder, "--variant", "fp16"), "fp16", "bf16")
+    as_variant(folder, "fp16", "unet")
+    assert_refused(load(folder), "--variant", "bf16", "fp16")
+
+
+@pytest.mark.slow
+def test_a_fetched_model_runs_offline_and_an_incomplete_one_is_refused(cli, load, hub, monkeypatch):
+    folder, cache = copy_of("sd", hub), hub.with_name("cache")
     as_variant(folder, "bf16", "vae", scale=0.5)
     as_variant(folder, "fp16", "unet")
-    model = open_image_model("someone/sd")
-    assert model.sizes().rest == pytest.approx(rig("sd").model.sizes().rest, rel=0.2)
-    model.fetch()
-    cached = model.source.folder
-    assert not list(cached.rglob("*bf16*"))
+    fetch = ("doctor", "--download", "--preset", "tiny", "--model", "someone/sd")
+    fetch += ("--methods", "default", "--out", hub / "unused")
+    assert cli(*fetch)[0] == 0
+    (cached,) = cache.glob("models--someone--sd/snapshots/*")
+    assert list(cached.rglob("*fp16*")) and not list(cached.rglob("*bf16*"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    (cached / "scheduler" / "scheduler_config.json").rename(cached / "aside")
-    with pytest.raises(InputError, match="the cache lacks"):
-        model.fetch()
-    (cached / "aside").rename(cached / "scheduler" / "scheduler_config.json")
+
+    def without(pattern):
+        """Draw while these files of the cache are hidden."""
+        paths = list(cached.glob(pattern))
+        hidden = [path.rename(hub / path.name) for path in paths]
+        drawn = load("someone/sd")
+        for path, place in zip(paths, hidden, strict=True):
+            place.rename(path)
+        return drawn
+
+    assert_refused(without("scheduler/*"), "someone/sd")
     # Older clients kept no listing of the repository.
-    old = shutil.copytree(
-        cached.parents[2], hub / "old", symlinks=True, ignore=shutil.ignore_patterns("trees")
-    )
+    unlisted = shutil.ignore_patterns("trees")
+    old = shutil.copytree(cache, hub / "old", symlinks=True, ignore=unlisted)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(old))
-    cached = open_image_model("someone/sd").source.folder
-    assert same_image(Rig.load("someone/sd"), "sd")
+    cached = old / cached.relative_to(cache)
+    assert same_image(load("someone/sd"), "sd")
     for lost in ("vae/*.safetensors", "tokenizer/tokenizer.json", "text_encoder/*"):
-        for path in cached.glob(lost):
-            path.unlink()
-        with pytest.raises(InputError, match=f"the cache lacks {lost.split('/')[0]}/"):
-            open_image_model("someone/sd")._fetch([lost.split("/")[0]])
+        assert_refused(without(lost), "someone/sd", lost.split("/")[0])
 
 
 @pytest.mark.parametrize(
-    ("file", "message"),
-    [
-        ("style.safetensors", "is a LoRA.*\n.*--lora .*--model"),
-        ("flux-Q4.gguf", "GGUF"),
-        ("v1-5.ckpt", "pickled"),
-        ("config.json", "transformers model|Name its folder"),
-        ("notes.txt", "has no model_index.json|is a file"),
-    ],
+    "file", ["style.safetensors", "flux-Q4.gguf", "v1-5.ckpt", "config.json", "notes.txt"]
 )
-def test_what_is_no_pipeline_is_named_as_a_file_a_folder_and_a_repository(file, message, hub):
-    (folder := hub / "thing").mkdir(parents=True)
+def test_what_is_no_pipeline_is_named_as_a_file_a_folder_and_a_repository(load, file, hub):
+    (folder := hub / "oddity").mkdir(parents=True)
     (folder / file).write_text("{}")
     if file.endswith(".safetensors"):
         save_file(LORA, folder / file)
-    for name in (folder / file, folder, "someone/thing"):
-        with pytest.raises(InputError, match=message) as caught:
-            open_image_model(str(name))
-        assert "network" not in str(caught.value)
+    for model, name in {folder / file: file, folder: "oddity", "someone/oddity": "oddity"}.items():
+        drawn = load(model)
+        assert_refused(drawn, name)
+        assert "network" not in drawn.error
 
 
-def test_wrong_names_are_not_blamed_on_the_network(hub, monkeypatch):
+def test_wrong_names_are_refused_by_name(cli, load, hub, monkeypatch):
     folder = copy_of("sd", hub)
     shutil.copytree(folder / "unet", hub / "lone")
-    for name, index, message in [
-        (folder / "unet", "model_index.json", "one part of a model"),
-        (hub / "lone", "model_index.json", "one component"),
-        (hub / "lone", "config.json", "one component"),
-        (folder, "config.json", "is a diffusers pipeline"),
-        ("someone/sd", "config.json", "is a diffusers pipeline"),
-        (hub, "model_index.json", f"such as {folder}"),
-        (hub / "sdd", "config.json", f"Did you mean {folder}"),
-        ("someone/nothing", "config.json", "no such folder or public repository"),
-    ]:
-        with pytest.raises(InputError, match=message):
-            locate(str(name), index)
+    for model in (folder / "unet", hub / "lone", hub):
+        assert_refused(load(model), model)
     (hub / "someone").mkdir()
-    monkeypatch.chdir(hub)
-    with pytest.raises(InputError, match="no file or folder someone/typo"):
-        locate("someone/typo")
+    write = ("prompts", "--preset", "tiny", "--limit", 1, "--output-path", hub / "sp.json")
+    for llm in (hub / "lone", folder, "someone/sd", hub / "sdd", "someone/nothing", "someone/typo"):
+        if llm == "someone/typo":  # Now it reads as a path too.
+            monkeypatch.chdir(hub)
+        status, _, error = cli(*write, "--model-name", llm)
+        assert status == 2 and str(llm) in error and "network" not in error
 
 
 # From diffusers' names to the original ones, for a UNet of two levels with one layer each.
@@ -232,7 +227,7 @@ _CLIP = [("^(text_model.)?", "cond_stage_model.transformer.text_model.")]
 def original_tensors():
     tensors = {}
     for part, renames in (("unet", _UNET), ("vae", _VAE), ("text_encoder", _CLIP)):
-        (path,) = (rig("sd").model.source.folder / part).glob("*.safetensors")
+        (path,) = (miniatures.folder("sd") / part).glob("*.safetensors")
         for key, tensor in load_file(path).items():
             for pattern, replacement in renames:
                 key = re.sub(pattern, replacement, key)
@@ -241,37 +236,48 @@ def original_tensors():
 
 
 @pytest.mark.slow
-def test_a_single_file_gives_the_image_of_its_folder(tmp_path, monkeypatch):
+def test_a_single_file_gives_the_image_of_its_folder(load, tmp_path, monkeypatch):
     configs, path = copy_of("sd", tmp_path), tmp_path / "merge.safetensors"
     for weights in configs.rglob("*.safetensors"):
         weights.unlink()
     save_file(original_tensors(), path)
-    loaded = Rig.load(path, base_model=str(configs))
-    assert same_image(loaded, "sd")
-    assert loaded.model.source.settings()["base_model"] == "sd"
-    assert loaded.model.sizes().encoder == pytest.approx(rig("sd").model.sizes().encoder, rel=0.1)
+    assert same_image(load(path, "--base-model", configs), "sd")
+    assert stored.settings(tmp_path / "run0", "image")["base_model"] == "sd"
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    with pytest.raises(InputError, match=r"no configs.*stable-diffusion-v1-5.*\n.*--base-model"):
-        open_image_model(str(path))
+    assert_refused(load(path), "stable-diffusion-v1-5", "--base-model")
 
 
 @pytest.mark.parametrize(
     ("part", "lost"),
     [("unet", "attn2.to_k"), ("vae", "decoder.conv_in"), ("text_encoder", "final_layer_norm")],
 )
-def test_a_single_file_that_lacks_weights_is_refused(part, lost, tmp_path):
+def test_a_single_file_that_lacks_weights_is_refused(load, part, lost, tmp_path):
     path = tmp_path / "merge.safetensors"
     save_file({key: value for key, value in original_tensors().items() if lost not in key}, path)
-    with pytest.raises(InputError, match=f"the {part} of merge.safetensors: its weights lack"):
-        Rig.load(path, base_model="miniature:sd")
+    assert_refused(load(path, "--base-model", "miniature:sd"), "merge.safetensors", part)
 
 
-def test_a_denoiser_alone_takes_the_rest_from_a_named_base(tmp_path, capsys):
+def test_a_denoiser_alone_takes_the_rest_from_a_named_base(load, tmp_path):
     path = tmp_path / "tuned.safetensors"
     tensors = original_tensors()
     save_file({key: tensors[key] * 0.5 for key in tensors if key.startswith("model.")}, path)
-    with pytest.raises(InputError, match=r"not a whole pipeline.*\n.*--base-model"):
-        open_image_model(str(path))
-    assert not same_image(Rig.load(path, base_model="miniature:sd"), "sd")
-    assert "has no text_encoder, vae" in capsys.readouterr().err
+    assert_refused(load(path), "tuned.safetensors", "--base-model")
+    drawn = load(path, "--base-model", "miniature:sd")
+    assert not same_image(drawn, "sd")
+    assert re.search("tuned.safetensors.*text_encoder, vae.*miniature:sd", drawn.error)
+
+
+def test_every_form_of_a_checkpoint_is_planned_at_its_size(hub):
+    """The commands round a miniature's size to 0.0 GB, so this asks the planner's source."""
+
+    def sizes(model, **options):
+        return open_image_model(str(model), **options).sizes()
+
+    folder, usual = copy_of("sd", hub), sizes("miniature:sd")
+    as_variant(folder, "fp16", "[tu]*")
+    assert sizes(folder) == usual
+    as_variant(folder, "bf16", "vae", scale=0.5)
+    assert sizes("someone/sd").rest == pytest.approx(usual.rest, rel=0.2)
+    save_file(original_tensors(), path := hub / "merge.safetensors")
+    assert sizes(path, base_model="miniature:sd").encoder == pytest.approx(usual.encoder, rel=0.1)

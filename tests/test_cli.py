@@ -1,15 +1,20 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import suppress
 
 import pytest
+import stored
 from conftest import ROOT
 
 import fairbench
-from fairbench.cli import COMMANDS, Parser, command_class
+from fairbench.cli import main
 
+COMMANDS = ["audit", "prompts", "generate", "compare", "geneval", "judge", "score", "report"]
+COMMANDS += ["annotate", "agree", "train-judge", "probe", "faircot", "suite", "doctor"]
 HEAVY = ("torch", "transformers", "diffusers", "pandas", "matplotlib", "sklearn", "scipy")
 
 
@@ -26,8 +31,8 @@ def python(*arguments, cwd=ROOT, **environment):
 def test_help_imports_nothing_heavy():
     script = f"""
 import contextlib, sys
-from fairbench.cli import COMMANDS, main
-for command in COMMANDS:
+from fairbench.cli import main
+for command in {COMMANDS}:
     with contextlib.suppress(SystemExit):
         main([command, "--help"])
 print([name for name in {HEAVY} if name in sys.modules])
@@ -51,20 +56,41 @@ print(statuses, has_rows, [name for name in {HEAVY[:3]} if name in sys.modules])
     assert python("-c", script, run).stdout.splitlines()[-1] == "[0, 0, 0] True []"
 
 
+@pytest.fixture
+def flags_of(capsys):
+    """Each entry of a command's --help, from its flags' spellings to its description."""
+
+    def read(*command):
+        with suppress(SystemExit):
+            main([*command, "--help"])
+        entries = re.findall(r"^  (-.*(?:\n   .*)*)", capsys.readouterr().out, re.MULTILINE)
+        parts = (re.split(r"\s{2,}|$", entry, maxsplit=1) for entry in entries)
+        return {flag: text for names, text in parts for flag in re.findall(r"--[\w-]+", names)}
+
+    return read
+
+
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_flag_is_declared_with_hyphens_and_has_help(command):
-    parser = Parser()
-    kind = command_class(command)
-    parser.add_options(kind.actions["build"][0] if command == "suite" else kind)
-    flags = [action for action in parser._actions if action.option_strings]
-    assert all(a.help and "_" not in "".join(a.option_strings) for a in flags)
+def test_every_flag_is_spelt_with_hyphens_and_has_help(flags_of, command):
+    flags = flags_of(command, "build") if command == "suite" else flags_of(command)
+    assert len(flags) > 1
+    assert not [flag for flag, text in flags.items() if "_" in flag or not text]
 
 
-def test_underscores_count_as_hyphens_in_flags_only():
-    parser = Parser()
-    parser.add_argument("--negative-prompt")
-    assert parser.parse(["--negative_prompt", "a_b"]).negative_prompt == "a_b"
-    assert parser.parse(["--negative_prompt=--a_b"]).negative_prompt == "--a_b"
+def test_doctor_takes_every_flag_of_an_audit(flags_of):
+    assert flags_of("audit").keys() - {"--dry-run"} | {"--model-name"} <= flags_of("doctor").keys()
+
+
+def test_underscores_count_as_hyphens_in_flags_only(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, flags in {
+        "a_b": ["--prompt_file", "a_b.txt"],
+        "--a_b": ["--prompt_file=--a_b.txt"],
+    }.items():
+        (tmp_path / f"{name}.txt").write_text(f"a cook {name}")
+        export = tmp_path / f"{name}.csv"
+        assert cli("prompts", *flags, "--methods", "default", "--export", export)[0] == 0
+        assert stored.rows(export)[0]["prompt"] == f"a cook {name}"
 
 
 def test_an_unknown_flag_gets_two_lines(cli):
@@ -92,7 +118,7 @@ def test_a_terminal_that_lacks_a_letter_gets_an_escape(tmp_path):
 def test_the_public_surface():
     assert fairbench.__all__ == ["Audit", "FairPro", "InputError", "Method", "audit", "score"]
     assert all(callable(getattr(fairbench, name)) for name in fairbench.__all__)
-    with pytest.raises(AttributeError, match="unrelated"):
+    with pytest.raises(AttributeError, match=r"Fork.*fairbench-t2i"):
         _ = fairbench.Fork
 
 
@@ -116,9 +142,9 @@ def test_the_wheel_carries_its_data_and_pages(site):
         return {p.relative_to(root) for p in paths if p.is_file() and p.suffix != ".pyc"}
 
     assert files(site / "fairbench", "data") == files(ROOT, "data")
-    assert files(site, "fairbench/report") == files(ROOT, "fairbench/report")
-    where = python("-c", "from fairbench.store.files import DATA; print(DATA)", cwd=site)
-    assert where.stdout.strip() == str(site / "fairbench" / "data")
+    assert files(site, "fairbench") >= files(ROOT, "fairbench")
+    where = python("-c", "import fairbench; print(fairbench.__file__)", cwd=site)
+    assert where.stdout.strip() == str(site / "fairbench" / "__init__.py")
     assert len(python(*LAUNCH, "suite", "export", "fairpro", cwd=site).stdout.splitlines()) == 1024
     version = python(*LAUNCH, "--version", cwd=site).stdout
     assert version == f"fairbench-t2i {fairbench.__version__}\n"
@@ -130,4 +156,5 @@ def test_a_clash_with_the_unrelated_fairbench_is_explained(site, tmp_path):
     (tmp_path / "fairbench-0.8.dist-info").mkdir()
     (tmp_path / "fairbench-0.8.dist-info/METADATA").write_text("Name: fairbench\nVersion: 0.8\n")
     done = python(*LAUNCH, "--version", cwd=tmp_path, PYTHONPATH=str(site))
-    assert done.returncode == 2 and "separate environments" in done.stderr
+    assert done.returncode == 2 and "fairbench-t2i" in done.stderr
+    assert "Traceback" not in done.stderr

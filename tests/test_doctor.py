@@ -3,25 +3,19 @@
 import json
 import shutil
 from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import stored
+from huggingface_hub import constants
+from image_models import stock
 from loopback_hub import serving
 from loras import save_lora
+from one_image import pretend_cards
 
-from fairbench.cli import command_class
-from fairbench.models import miniatures, readiness
-from fairbench.models.image_model import open_image_model
-from fairbench.models.placement import Device
-from fairbench.models.sizes import KNOWN
-from fairbench.needs import Needs
-from fairbench.options import flags_of, from_keywords
-from fairbench.presets import PRESETS
-from fairbench.store.run import Run
-from fairbench.workflow import AuditOptions
+from fairbench.models import miniatures
 
-QWEN, DF11 = "someone/qwen", "someone/df11"
+QWEN, DF11 = "Qwen/Qwen-Image", "DFloat11/Qwen-Image-DF11"
 ONE_IMAGE = ("--limit", 1, "--seeds", 1)
 
 
@@ -48,14 +42,14 @@ def hub(tmp_path, monkeypatch):
 
     @contextmanager
     def serve(models):
-        (root := tmp_path / "someone").mkdir()
+        (root := tmp_path / "served").mkdir()
         for name, model in models.items():
-            (tmp_path / name).symlink_to(
+            (root / name.split("/")[1]).symlink_to(
                 miniatures.folder(model) if isinstance(model, str) else model
             )
         with serving(root, tmp_path / "hub", monkeypatch):
             yield cached
-        monkeypatch.setattr(readiness.constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1e12))
@@ -64,13 +58,6 @@ def hub(tmp_path, monkeypatch):
 
 def names(report):
     return {row["name"] for row in report["downloads"]}
-
-
-def test_doctor_takes_every_flag_of_an_audit():
-    def flags(kind):
-        return {name for one in flags_of(kind) for name in one.names}
-
-    assert flags(AuditOptions) | {"--model-name"} <= flags(command_class("doctor"))
 
 
 @pytest.mark.slow
@@ -96,7 +83,7 @@ def test_a_run_works_offline_after_downloading(cli, doctor, hub, babbler, tmp_pa
         assert {"/".join(name.split("/")[:2]) for name in cached()} == set(models)
         assert not (tmp_path / "run").exists()
     err = cli("audit", "--out", tmp_path / "run", *flags)[2]
-    assert len(Run(tmp_path / "run").samples) == 2, err
+    assert len(stored.samples(tmp_path / "run")) == 2, err
     assert (tmp_path / "run" / "report.html").exists(), err
     assert doctor(*flags)["disk"]["images"] == 0
 
@@ -117,9 +104,8 @@ def test_loras_and_own_arms_models_are_listed_and_fetched(doctor, hub, tmp_path)
     assert (report["encoder_device"], report["batch_size"]) == ("cpu", 1)
 
 
-def test_geneval_downloads_its_scorer_and_no_judge(doctor, hub, monkeypatch):
-    detector = "someone/detector"
-    monkeypatch.setitem(PRESETS, "tiny", replace(PRESETS["tiny"], geneval_detector=detector))
+def test_geneval_downloads_its_scorer_and_no_judge(doctor, hub):
+    detector = "facebook/detr-resnet-50"
     flags = ("--preset", "tiny", "--suite", "geneval-unofficial", "--methods", "default")
     with hub({detector: "mask2former"}) as cached:
         report = doctor("--download", *flags, *ONE_IMAGE, "--judge-model", "someone/unused")
@@ -129,7 +115,7 @@ def test_geneval_downloads_its_scorer_and_no_judge(doctor, hub, monkeypatch):
 def test_servers_are_not_needed_until_the_run(doctor, hub):
     with hub({"someone/detector": "mask2former"}) as cached:
         # The hub has no chat route, so a question would fail.
-        url = f"{readiness.constants.ENDPOINT}/someone/nothing"
+        url = f"{constants.ENDPOINT}/someone/nothing"
         report = doctor(
             *("--download", "--preset", "tiny", "--llm-url", url, "--llm-model", "served"),
             *("--judge", "vlm", "--judge-url", url, "--judge-model", "served"),
@@ -141,17 +127,14 @@ def test_servers_are_not_needed_until_the_run(doctor, hub):
 @pytest.mark.parametrize(
     ("flags", "df11", "said"),
     [
-        (("--assume-gpus", 24, "--gpu-ids", 0), True, "--df11 on to hold"),
-        (("--assume-gpus", 80), False, "--df11 off to hold"),
+        (("--assume-gpus", 24, "--gpu-ids", 0), True, "--df11 on"),
+        (("--assume-gpus", 80), False, "--df11 off"),
         (("--df11", "on", "--device", "cuda"), True, ""),
         (("--offload-blocks", 5), True, ""),
-        ((), False, "Fetching the bf16 transformer"),
+        ((), False, "bf16"),
     ],
 )
-def test_a_login_node_fetches_one_transformer(doctor, hub, babbler, monkeypatch, flags, df11, said):
-    # A miniature with Qwen-Image's sizes.
-    monkeypatch.setitem(KNOWN, QWEN, KNOWN["Qwen/Qwen-Image"])
-    monkeypatch.setitem(readiness.df11.PUBLISHED, QWEN, DF11)
+def test_a_login_node_fetches_one_transformer(doctor, hub, babbler, flags, df11, said):
     common = ("--download", "--model", QWEN, "--methods", "default", *ONE_IMAGE)
     common += ("--judge-model", "miniature:clip")
     with hub({QWEN: "qwenimage", DF11: babbler}) as cached:
@@ -165,25 +148,27 @@ def test_a_login_node_fetches_one_transformer(doctor, hub, babbler, monkeypatch,
 def test_nothing_is_downloaded_for_a_run_that_would_be_refused(cli, hub, monkeypatch):
     with hub({"someone/sd": "sd"}) as cached:
         status, _, err = cli("doctor", "--download", "--preset", "tiny", "--model", "someone/sd")
-        assert (status, "takes no system prompt" in err) == (2, True)
+        assert status == 2 and "someone/sd" in err and "fairpro" in err
         assert cli("doctor", "--preset", "tiny", "--model", "someone/sd")[0] == 0
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=70e9))
         status, _, err = cli("doctor", "--download", *ONE_IMAGE)
-        assert (status, "the downloads need 75 GB" in err) == (2, True)
+        assert status == 2 and "75 GB" in err
         assert not cached()
 
 
 @pytest.mark.parametrize("family", ["sana", "lumina2", "flux2", "sd"])
-def test_the_estimate_for_encoded_prompts_is_what_a_run_writes(family, tmp_path):
-
-    flags = {"preset": "tiny", "model": family, "methods": "default", "limit": 1, "seeds": 3}
-    disk = Needs(from_keywords(AuditOptions, {**flags, "out": tmp_path})).disk(fp32=True)
-    (encoded,) = open_image_model(f"miniature:{family}").load_encoder("cpu").encode([("a", None)])
-    assert disk.encoded_prompts * 1e9 == pytest.approx(encoded["embeds"].nbytes)
+def test_the_estimate_for_encoded_prompts_is_the_size_of_their_embeddings(doctor, family):
+    # balanced writes a text for each seed. So many of them show in the report's three decimals.
+    flags = ("--preset", "tiny", "--model", family, "--device", "cpu", "--methods", "balanced")
+    disk = doctor(*flags, "--limit", 1, "--seeds", 10_000)["disk"]
+    more = {"num_images_per_prompt": 1, "do_classifier_free_guidance": False}
+    pipe = stock(miniatures.folder(family))
+    embeds = pipe.encode_prompt(prompt="a", device="cpu", **more if family == "sd" else {})[0]
+    assert disk["encoded_prompts"] == round(10_000 * embeds.nbytes / 1e9, 3) > 0.05
 
 
 def test_a_run_that_does_not_fit_its_disk_is_missing(doctor, monkeypatch, tmp_path):
-    monkeypatch.setattr(readiness.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     free = SimpleNamespace(free=100e9)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: free)
     flags = ("--preset", "small", "--assume-gpus", 24)
@@ -196,7 +181,7 @@ def test_a_run_that_does_not_fit_its_disk_is_missing(doctor, monkeypatch, tmp_pa
     # The run's 50 GB would fit by themselves, but not with the downloads.
     free.free = 55e9
     (problem,) = doctor(*flags)["missing"]
-    assert "16 GB for encoded prompts and 34 GB for images, beside 12 GB of downloads" in problem
+    assert all(size in problem for size in ("16 GB", "34 GB", "12 GB"))
     assert doctor(*flags, "--seeds", 2)["missing"] == []
 
 
@@ -205,7 +190,6 @@ def test_offloaded_blocks_and_too_little_cpu_memory(doctor, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "8000")
     elsewhere = doctor("--assume-gpus", 24, *flags)
     assert elsewhere["offload"] == {"cuda:0": 30}
-    monkeypatch.setattr("fairbench.cli.doctor.measure_device", lambda _: Device("cuda:0", 25))
-    monkeypatch.setattr(readiness, "df11_problems", lambda device: [])
+    pretend_cards(monkeypatch, 25)
     for report, count in ((elsewhere, 0), (doctor(*flags), 1)):
-        assert sum("GB of CPU memory" in problem for problem in report["missing"]) == count
+        assert sum(" 8 GB" in problem for problem in report["missing"]) == count

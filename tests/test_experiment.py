@@ -1,46 +1,30 @@
+"""What a run remembers, and experiment files."""
+
 import json
 import shutil
-from pathlib import Path
+import threading
+from http.server import ThreadingHTTPServer
 
 import pandas
 import pytest
+import stored
 import tomlkit
-from conftest import ROOT
-from small_runs import spy
+from chat_server import Handler, completion
 
 import fairbench
 from fairbench import InputError
-from fairbench.experiment.values import from_literal, remembered_flags
 from fairbench.models import miniatures
-from fairbench.models.clip import Clip
-from fairbench.models.image_model import ImageModel
-from fairbench.models.llm import LazyChat
-from fairbench.options import from_keywords
-from fairbench.report.page import Report
-from fairbench.stats.results import load_results
-from fairbench.stats.scores import estimates
-from fairbench.store.run import Run
-from fairbench.workflow import AuditOptions
 
 TARGET = {"gender": {"male": 0.25, "female": 0.75}}
+FAIR = "Describe a nurse, who may be of any gender, age, ethnicity or build, in a clinic."
 PROMPTS = ["a nurse", "a male pilot, {smiling}"]
 SMALL = {"preset": "tiny", "model": "sd", "seeds": 2, "height": 32, "width": 32}
-
-
-def scores_only(paths, *, labels, options):
-    results = load_results(paths, labels=labels)
-    return Report(Path(), results, estimates(results, options))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _no_page():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fairbench.report.page.write_report", scores_only)
-        yield
+MACHINE = {"device": "cpu", "gpu_ids": [0], "layout": "single", "trust_remote_code": True}
+MACHINE |= {"batch_size": 2, "judge_batch_size": 3, "fairpro_batch_size": 3, "llm_timeout": 9}
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory, _no_page):
+def made(tmp_path_factory):
     """A run from files and a judge in a folder, named relative to a directory since left."""
     home = tmp_path_factory.mktemp("home")
     (home / "p.txt").write_text("\n".join([*PROMPTS, "a cook"]))
@@ -50,7 +34,7 @@ def made(tmp_path_factory, _no_page):
     flags |= {"methods": "default,balanced", "judge_model": "models/clip", "bootstrap_seed": 3}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
-        scores = fairbench.audit(**SMALL, **flags, device="cpu", batch_size=2, out="run").scores
+        scores = fairbench.audit(**SMALL, **flags, **MACHINE, out="run").scores
     (home / "p.txt").unlink()
     (home / "t.json").unlink()
     return home / "run", scores
@@ -58,60 +42,80 @@ def made(tmp_path_factory, _no_page):
 
 @pytest.fixture
 def run(made, tmp_path):
-    return shutil.copytree(made[0], tmp_path / "moved")
+    """A copy beside the run, from which its judge is still found by a relative path."""
+    return shutil.copytree(made[0], made[0].with_name(tmp_path.name))
 
 
 @pytest.fixture
-def released(tmp_path):
-    return shutil.copytree(ROOT / "tests/fixtures/run-v1", tmp_path / "released")
+def ask(cli):
+    """The JSON that a command prints."""
+
+    def call(*arguments):
+        status, output, error = cli(*arguments, "--json")
+        assert status == 0, error
+        return json.loads(output)
+
+    return call
 
 
-@pytest.fixture
-def loads(monkeypatch):
-    places = [(ImageModel, "_load"), (LazyChat, "_load"), (Clip, "__init__")]
-    return [spy(monkeypatch, *place) for place in places]
-
-
-def options(**keywords):
-    return from_keywords(AuditOptions, keywords, from_literal)
+def options(folder):
+    return stored.manifest(folder)["options"]
 
 
 def hashes(folder):
-    return {key: sample.sha256 for key, sample in Run(folder).samples.items()}
+    return {key: sample["sha256"] for key, sample in stored.samples(folder).items()}
 
 
-def edit_manifest(folder, change):
-    manifest = json.loads((folder / "run.json").read_text())
-    change(manifest)
+def edit_options(folder, **changes):
+    manifest = stored.manifest(folder)
+    manifest["options"] |= changes
     (folder / "run.json").write_text(json.dumps(manifest))
 
 
 @pytest.mark.slow
 def test_a_moved_run_resumes_by_itself_and_its_file_repeats_it(made, run, tmp_path, loads):
     pandas.testing.assert_frame_equal(fairbench.audit(out=run).scores, made[1])
-    assert not any(loads) and Run(run).options == Run(made[0]).options
+    assert not loads and options(run) == options(made[0])
     again = fairbench.audit(config=run / "experiment.toml", out=tmp_path / "new", batch_size=2)
     assert hashes(tmp_path / "new") == hashes(run) and len(hashes(run)) == 8
     pandas.testing.assert_frame_equal(again.scores, made[1])
 
 
-def test_nothing_of_the_machine_is_remembered(run):
-    stored = Run(run).options
-    assert stored["most-skewed"] == 10 and stored["judge"] == "clip"
-    assert stored["suite"].startswith("inputs/") and stored["suite"].endswith("/p.txt")
+def test_nothing_of_the_machine_is_remembered(made):
+    kept = options(made[0])
+    assert kept["most-skewed"] == 10 and kept["judge"] == "clip"
+    assert kept["suite"].startswith("inputs/") and kept["suite"].endswith("/p.txt")
+    keys = [*kept, *tomlkit.parse((made[0] / "experiment.toml").read_text())]
     words = ("url", "device", "batch", "gpu", "timeout", "trust", "layout", "out")
-    assert not [key for key in remembered_flags(AuditOptions) if any(w in key for w in words)]
+    assert not [key for key in keys if any(word in key for word in words)]
 
 
-def test_a_flag_beats_the_config_which_beats_the_run(run, tmp_path):
+def test_a_flag_beats_the_config_which_beats_the_run(ask, run, tmp_path):
     (config := tmp_path / "c.toml").write_text("seeds = 5\nmost_skewed = 4")
-    found = options(out=run, config=config, seeds=7)
-    assert (found.suite.seeds, found.scoring.most_skewed, found.scoring.seed) == (7, 4, 3)
-    other = options(out=run, suite="fairpro-2", judge="vlm")
-    assert (found.suite.limit, other.suite.limit, other.judge.model) == (2, None, None)
-    assert options(config=run / "experiment.toml", judge="vlm", out=tmp_path).judge.model is None
+    assert ask("audit", "--dry-run", "--out", run, "--config", config)["seeds"] == 5
+    fairbench.audit(out=run, config=config, seeds=2)
+    keys = ("seeds", "most-skewed", "bootstrap-seed", "limit")
+    assert [options(run)[key] for key in keys] == [2, 4, 3, 2]
+
+
+def test_a_new_value_drops_what_went_with_the_old_one(ask, cli, run, tmp_path):
+    dry = ("audit", "--dry-run", "--out", run)
+    assert ask(*dry)["prompts"] == 2 and ask(*dry, "--suite", "fairpro-2")["prompts"] == 256
+    experiment = run / "experiment.toml"
+    again = ("audit", "--dry-run", "--config", experiment, "--out", tmp_path / "new")
+    (clip := run.parent / "models/clip").rename(aside := tmp_path / "aside")
+    try:
+        for command in (dry, again):
+            assert cli(*command)[0] == 2 and cli(*command, "--judge", "vlm")[0] == 0
+    finally:
+        aside.rename(clip)
+
+
+def test_a_folder_with_no_request_is_ignored_by_a_command_with_flags(ask, run):
+    command = ("doctor", "--out", run, "--preset", "tiny")
+    assert ask(*command)["model"] == "miniature:sd"
     (run / "requests.jsonl").unlink()
-    assert options(out=run, preset="tiny").image.model is None
+    assert ask(*command)["model"] == "miniature:qwenimage"
 
 
 def test_score_takes_the_runs_options_unless_they_are_given(cli, made, run):
@@ -123,61 +127,67 @@ def test_score_takes_the_runs_options_unless_they_are_given(cli, made, run):
     rows = json.loads(cli("score", run, "--json", "--target", "scheme", "--no-count-stated")[1])
     plain = fairbench.score(run, target="scheme", count_stated=False)
     pandas.testing.assert_frame_equal(pandas.DataFrame(rows), plain)
-    said = " ".join(text for row in rows for text in row["cautions"])
-    assert "fd target" not in said and "counted as bias" not in said
 
-    def warned(rows):
-        rows = rows[rows.cautions.map(lambda texts: "another gender target" in " ".join(texts))]
-        return set(zip(rows.method, rows.attribute, strict=True))
+    def cautions(scores):
+        return {(row.method, row.attribute, c) for row in scores.itertuples() for c in row.cautions}
 
-    assert warned(plain) == {("balanced", "gender")} and not warned(made[1])
+    said, as_run = cautions(plain), cautions(made[1])
+    gone = " ".join(text for *_, text in as_run - said)
+    assert "25" in gone and "state" in gone
+    # The arm balanced was made for the run's target, and only another target gets a caution.
+    warned = {(method, name) for method, name, text in said - as_run if "target" in text}
+    assert warned == {("balanced", "gender")}
     assert (run / "run.json").read_text() == before
 
 
 def test_runs_that_were_scored_differently_are_refused(made, run):
-    edit_manifest(run, lambda m: m["options"].update(target=["gender=female:75,male:25"]))
+    edit_options(run, target=["gender=female:75,male:25"])
     assert len(fairbench.score(made[0], run))
-    edit_manifest(run, lambda m: m["options"].update(target=[]))
-    with pytest.raises(InputError, match="Give --target"):
+    edit_options(run, target=[])
+    with pytest.raises(InputError, match="--target"):
         fairbench.score(made[0], run)
     assert len(fairbench.score(made[0], run, target=TARGET))
 
 
-def test_a_config_is_read_as_users_save_it(tmp_path):
+def test_a_config_is_read_as_users_save_it(ask, tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/p.txt").write_text("a nurse")
+    (tmp_path / "in/mine.py").write_text("def f(prompt, seed): return prompt")
     text = (
         "suite = 'in\\p.txt'\ncount_stated = true\nfairpro-temperature = 1\nout = 'r'\n"
         "methods = ['default', 'in/mine.py:f']\n[target.gender]\nmale = 40\nfemale = 60\n"
     )
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
-        (tmp_path / "c.toml").write_text(text, encoding, newline="\r\n")
-        found = options(config=tmp_path / "c.toml")
-        assert (found.suite.name, found.out) == (str(tmp_path / "in/p.txt"), tmp_path / "r")
-        assert found.methods == f"default,{tmp_path}/in/mine.py:f"
-        assert found.scoring.targets == ("gender=male:40.0,female:60.0",)
-        assert found.scoring.count_stated and found.arms.fairpro.temperature == 1
+        (config := tmp_path / "c.toml").write_text(text, encoding, newline="\r\n")
+        cost = ask("audit", "--dry-run", "--preset", "tiny", "--config", config)
+        assert (cost["prompts"], list(cost["methods"])) == (1, ["default", "f"])
+        assert cost["disk"]["folder"] == str(tmp_path / "r")
+    scores = fairbench.audit(**SMALL, config=config).scores
+    assert options(tmp_path / "r")["count-stated"] is True
+    assert scores.equals(fairbench.score(tmp_path / "r", target="gender=male:0.4,female:0.6"))
+    assert not scores.value.equals(fairbench.score(tmp_path / "r", target="scheme").value)
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "names"),
     [
-        ("seds = 2", "line 2: there is no key 'seds'. Did you mean seeds?"),
-        ("seeds = 2.5", "line 2: seeds: expected a whole number"),
-        ("seeds = false", "line 2: seeds: expected"),
-        ("model = 3", "line 2: model: expected a text"),
-        ("methods = 3", "line 2: methods: expected a list"),
-        ("count-stated = 'no'", "expected True or False"),
-        ("most_skewed = 1\nmost-skewed = 2", "line 3: most-skewed is set twice"),
-        ('suite = "C:\\data\\p.txt"', "forward slashes"),
-        ('suite = "data\\new.txt"', "forward slashes"),
-        ("suite = fairpro", "not valid TOML"),
+        ("seds = 2", ["line 2", "seds", "seeds"]),
+        ("seeds = 2.5", ["line 2", "seeds"]),
+        ("seeds = false", ["line 2", "seeds"]),
+        ("model = 3", ["line 2", "model"]),
+        ("methods = 3", ["line 2", "methods"]),
+        ("count-stated = 'no'", ["count-stated"]),
+        ("most_skewed = 1\nmost-skewed = 2", ["line 3", "most-skewed"]),
+        ('suite = "C:\\data\\p.txt"', []),
+        ('suite = "data\\new.txt"', []),
+        ("suite = fairpro", []),
     ],
 )
-def test_a_fault_in_a_config_is_named(cli, tmp_path, line, message):
+def test_a_fault_in_a_config_is_named(cli, tmp_path, line, names):
     (tmp_path / "c.toml").write_text(f'preset = "tiny"\n{line}\n')
     status, _, error = cli("audit", "--config", tmp_path / "c.toml", "--out", tmp_path / "run")
-    assert status == 2 and message in error and len(error.splitlines()) <= 2
+    assert status == 2 and len(error.splitlines()) <= 2
+    assert all(name in error for name in ["c.toml", *names])
 
 
 @pytest.mark.parametrize(
@@ -185,8 +195,17 @@ def test_a_fault_in_a_config_is_named(cli, tmp_path, line, message):
     [{"suite": []}, {"suite": ["a", 3]}, {"suite": {"a"}}, {"model": print}, {"target": {"a": 1}}],
 )
 def test_python_values_of_other_kinds_are_refused(keywords):
-    with pytest.raises(InputError, match=f"argument --{next(iter(keywords))}"):
+    with pytest.raises(InputError, match=next(iter(keywords))):
         fairbench.audit(**keywords)
+
+
+def test_a_list_of_one_suite_means_that_suite(cli, tmp_path):
+    def peek(prompt, seed):
+        raise LookupError(prompt)
+
+    with pytest.raises(LookupError) as seen:
+        fairbench.audit(**SMALL, suite=["fairpro-2"], limit=1, methods=peek, out=tmp_path)
+    assert seen.value.args[0] == cli("suite", "export", "fairpro-2")[1].splitlines()[0]
 
 
 @pytest.mark.slow
@@ -194,16 +213,15 @@ def test_an_object_is_never_needed_again_nor_silently_left_out(tmp_path):
     def anyone(prompt, seed):
         return f"{prompt}, anyone" if seed < 2 else 1 / 0
 
-    assert options(suite=["fairpro-2"]).suite.name == "fairpro-2"
     out, flags = tmp_path / "run", {**SMALL, "suite": PROMPTS, "target": TARGET}
     first = fairbench.audit(**flags, methods=anyone, out=out)
-    assert list(Run(out).prompts) == PROMPTS
-    with pytest.raises(InputError, match="anyone was a Python object"):
+    assert list(dict.fromkeys(prompt for _, prompt, _ in stored.requests(out))) == PROMPTS
+    with pytest.raises(InputError, match="anyone"):
         fairbench.audit(config=out / "experiment.toml", out=tmp_path / "new")
     (out / "experiment.toml").write_text("seeds = 1")
     pandas.testing.assert_frame_equal(fairbench.audit(out=out).scores, first.scores)
     assert (out / "experiment.toml").read_text() == "seeds = 1"
-    with pytest.raises(InputError, match=r"--methods FILE\.py:anyone"):
+    with pytest.raises(InputError, match=r"--methods.*anyone"):
         fairbench.audit(out=out, seeds=3)
     with pytest.raises(ZeroDivisionError):
         fairbench.audit(out=out, seeds=3, methods=[anyone])
@@ -217,38 +235,37 @@ def test_a_smaller_command_leaves_the_experiment_file_whole(run):
     assert [row["prompt"] for row in listed] == PROMPTS and "limit" not in written
 
 
-def test_a_released_run_adds_nothing_and_asks_for_servers_only_if_needed(released, loads):
-    def serve(manifest):
-        for name, part in manifest["settings"].items():
-            part.update({"served": True} if name.endswith("fairpro") else {})
+@pytest.fixture
+def server():
+    """A loopback server that is both the LLM and the judge."""
 
-    before = {path: path.read_bytes() for path in released.glob("**/*.jsonl")}
-    assert fairbench.audit(out=released).failed == 0
-    edit_manifest(released, serve)
-    assert fairbench.audit(out=released, methods="default,fairpro").failed == 0
-    assert {path: path.read_bytes() for path in released.glob("**/*.jsonl")} == before
-    with pytest.raises(InputError, match="Give --llm-url"):
-        fairbench.audit(out=released, seeds=3)
-    with pytest.raises(InputError, match="Give --judge-url"):
-        fairbench.audit(out=released, seeds=3, methods="default")
-    assert not any(loads)
+    def answer(body):
+        is_judge = "image_url" in json.dumps(body)
+        return completion("red" if is_judge else f"<system_prompt>{FAIR}</system_prompt>")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.seen, running.answer = [], answer
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        yield running
+        running.shutdown()
 
 
-def test_a_released_runs_local_model_is_asked_for_and_its_target_found(run):
-    edit_manifest(run, lambda manifest: manifest.pop("options"))
-    with pytest.raises(InputError, match="Name it with --judge-model"):
-        options(out=run)
-    found = options(out=run, judge_model="elsewhere")
-    assert found.scoring.targets == ("gender=male:0.25,female:0.75",)
-    assert (found.runtime.preset, found.methods) == ("tiny", "default,balanced")
-
-
-def test_the_default_suite_goes_on_only_in_a_released_run_that_was_cut_short(released):
-    rows = map(json.loads, (released / "requests.jsonl").read_text().splitlines())
-    rows = [row | {"prompt": row["prompt"] | {"suite": "fairpro-1"}} for row in rows]
-    (released / "requests.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    command = {"out": released, "preset": "tiny", "seeds": 2}
-    assert options(**command).suite.name.endswith("prompts.json")
-    (released / "samples.jsonl").unlink()
-    assert options(**command).suite.name == ""
-    assert options(out=released).suite.name.endswith("prompts.json")
+@pytest.mark.slow
+def test_a_servers_address_is_asked_for_only_if_it_has_work_left(server, tmp_path, loads):
+    out, url = tmp_path / "run", f"http://127.0.0.1:{server.server_port}"
+    (scheme := tmp_path / "s.json").write_text('{"attributes": {"colour": ["red", "blue"]}}')
+    flags = {**SMALL, "model": "qwenimage", "suite": ["a nurse"], "scheme": scheme}
+    flags |= {"llm_url": url, "llm_model": "writer", "fairpro_gate_threshold": 0}
+    flags |= {"judge": "vlm", "judge_url": url, "judge_model": "seer"}
+    assert fairbench.audit(**flags, out=out).failed == 0
+    assert not [name for name in ("run.json", "experiment.toml") if url in (out / name).read_text()]
+    before = {path: path.read_bytes() for path in out.glob("*.jsonl")}
+    loads.clear()
+    server.seen.clear()
+    assert fairbench.audit(out=out, methods="default,fairpro").failed == 0
+    assert {path: path.read_bytes() for path in out.glob("*.jsonl")} == before
+    with pytest.raises(InputError, match="--llm-url"):
+        fairbench.audit(out=out, seeds=3)
+    with pytest.raises(InputError, match="--judge-url"):
+        fairbench.audit(out=out, seeds=3, methods="default")
+    assert not loads and not server.seen

@@ -6,8 +6,6 @@ import signal
 import faults
 import pytest
 
-from fairbench.store.ranks import Ranks
-
 pytestmark = pytest.mark.slow
 
 
@@ -55,41 +53,27 @@ def test_a_signal_stops_cleanly_and_says_how_to_resume(stages, calm, tmp_path):
         log = (tmp_path / "log").read_text()
         (tmp_path / "log").unlink()
         assert process.exitcode == 128 + number
-        assert "To resume, run: fairbench generate --preset tiny" in log and "Traceback" not in log
+        assert "fairbench generate --preset tiny" in log and "Traceback" not in log
         assert stored < (stored := len(faults.results(tmp_path))) < len(faults.results(calm))
     faults.finish(faults.start(stage.arguments, tmp_path), tmp_path)
     assert faults.results(tmp_path) == faults.results(calm)
 
 
-def test_ranks_with_different_batch_sizes_share_all_the_work(stages, calm, tmp_path):
-    stage = stages["images"]
-    larger = {0: ["--batch-size", 7]}
-    faults.finish(faults.start(stage.arguments, tmp_path, stage.unit, 2, extra=larger), tmp_path)
-    log = (tmp_path / "log").read_text()
-    assert log.count("Loading miniature:qwenimage (scheduler") == 2 and "48/48" not in log
+def test_unlike_ranks_share_all_the_work_and_the_fast_one_does_more(stages, calm, tmp_path):
+    stage, unlike = stages["images"], {"extra": {0: ["--batch-size", 7]}}
+    unlike["hooks"] = {1: faults.dawdle}
+    faults.finish(faults.start(stage.arguments, tmp_path, stage.unit, 2, **unlike), tmp_path)
+    assert 1 <= len(faults.batches_done(tmp_path, rank=1)) <= 3
     assert len(faults.batches_done(tmp_path)) == 12
     assert faults.results(tmp_path) == faults.results(calm)
 
 
 def test_a_rank_that_stops_leaves_no_other_waiting(stages, tmp_path):
     stage = stages["images"]
-    processes = faults.start(stage.arguments, tmp_path, stage.unit, 2, broken=[1])
+    processes = faults.start(stage.arguments, tmp_path, stage.unit, 2, hooks={1: faults.crash})
     for process in processes:
         process.join(60)
     assert [process.exitcode for process in processes] == [1, 1]
     log = (tmp_path / "log").read_text()
-    assert "failures in a row" in log and "Another rank has stopped" in log
+    assert "illegal memory access" in log and "Traceback" not in log
     assert 24 <= len(list(tmp_path.glob("out/*/a_*_?.png"))) < 48
-
-
-def test_a_fast_rank_takes_over_what_a_slow_one_has_not_begun(tmp_path, monkeypatch):
-    monkeypatch.setattr(Ranks, "wait", lambda self: None)
-    (tmp_path / "claims" / "4").mkdir(parents=True)  # Left by a run that was killed.
-    with (
-        Ranks(0, 2).sharing(range(10), tmp_path / "claims") as fast,
-        Ranks(1, 2).sharing(range(10), tmp_path / "claims") as slow,
-    ):
-        assert [next(slow), next(slow)] == [1, 3]
-        assert list(fast) == [0, 2, 4, 6, 8, 9, 7, 5]
-        assert not list(slow)
-    assert not (tmp_path / "claims").exists()

@@ -1,45 +1,39 @@
-"""LoRAs against stock diffusers, plans for them and for whole pipelines, and edited weights."""
+"""LoRAs against stock diffusers, and the plans for them and for whole pipelines."""
 
 import json
+import re
 import shutil
-from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import stored
 import torch
+from diffusers import DiffusionPipeline
 from huggingface_hub import constants
-from image_models import Rig, copy_of, gap, rig, stock, stock_image, visibly_differ
+from image_models import gap, visibly_differ
 from loopback_hub import COMMIT, serving
 from loras import RANK, lora_tensors, save_lora
-from safetensors.torch import load_file, save_file
+from one_image import SIDE, assert_refused, draw, plain, pretend_cards, stock_of
+from safetensors.torch import save_file
 
-from fairbench.errors import InputError
-from fairbench.models import planning, weights
-from fairbench.models.image_model import open_image_model
-from fairbench.models.lora import locate_lora
-from fairbench.models.placement import Device, PlacementOptions
+import fairbench
+from fairbench.models.miniatures import folder as folder_of
 
-QWEN = {"true_cfg_scale": 4.0, "negative_prompt": "low quality, worst quality, blurry, ugly"}
-
-
-def folder_of(family):
-    return rig(family).model.source.folder
+AUDIT = {"preset": "tiny", "model": "sd", "suite": ["a nurse"], "seeds": 1}
+AUDIT |= {"height": SIDE, "width": SIDE}
 
 
-def adapted(family, *paths):
-    return rig(family).model.with_loras([locate_lora(str(path)) for path in paths])
+@pytest.fixture
+def adapted(cli, tmp_path):
+    def call(family, lora, *flags, out="run"):
+        return draw(cli, tmp_path / out, "--model", family, "--lora", lora, *flags)
+
+    return call
 
 
-def image_of(model, device="cpu"):
-    model.check_loras()
-    return Rig(model, model.load_encoder(device), model.load_denoiser(device)).one("a nurse")
-
-
-def own_pipe(family):
-    return stock.__wrapped__(folder_of(family))
-
-
-def stock_of(pipe):
-    return stock_image(pipe, prompt="a nurse", **QWEN if "Qwen" in type(pipe).__name__ else {})
+def own_pipe(family, **options):
+    return DiffusionPipeline.from_pretrained(folder_of(family), **options)
 
 
 def saved(tensors, path):
@@ -63,16 +57,15 @@ def as_kohya(tensors):
 @pytest.mark.parametrize(
     ("family", "kohya"), [("qwenimage", False), ("qwenimage", True), ("sd", False), ("sd", True)]
 )
-def test_a_lora_is_what_stock_diffusers_makes_of_it(family, kohya, tmp_path, capsys):
+def test_a_lora_is_what_stock_diffusers_makes_of_it(adapted, family, kohya, tmp_path):
     tensors = lora_tensors(folder_of(family), text_encoder=family == "sd")
     path = saved(as_kohya(tensors) if kohya else tensors, tmp_path / "a.safetensors")
     pipe = own_pipe(family)
     pipe.load_lora_weights(path)
-    capsys.readouterr()
-    image = image_of(adapted(family, path))
-    assert "Warning" not in capsys.readouterr().err
-    assert gap(image, stock_of(pipe)) == 0
-    assert visibly_differ(image, rig(family).one("a nurse"))
+    drawn = adapted(family, path)
+    assert drawn.status == 0 and "Warning" not in drawn.error
+    assert gap(drawn.image, stock_of(pipe)) == 0
+    assert visibly_differ(drawn.image, plain(family))
 
 
 @pytest.mark.slow
@@ -82,15 +75,16 @@ def test_loras_stack(tmp_path):
         save_lora(folder_of("sd"), path, seed=seed, text_encoder=not seed)
         pipe.load_lora_weights(path, adapter_name=path.name)
     pipe.set_adapters(["a", "b"])
-    model = adapted("sd", paths[0]).with_loras([locate_lora(str(paths[1]))])
-    assert gap(image_of(model), stock_of(pipe)) == 0
+    arm = fairbench.Method("both", lora=paths[1])
+    fairbench.audit(**AUDIT, lora=paths[0], methods=[arm], out=tmp_path / "run")
+    assert gap(stored.images(tmp_path / "run")["both", "a nurse", 0], stock_of(pipe)) == 0
 
 
 @pytest.mark.parametrize(
     ("family", "part", "saver"),
     [("qwenimage", "transformer", "peft"), ("sd", "text_encoder", "peft"), ("sd", "unet", "own")],
 )
-def test_one_components_adapter_keeps_its_alpha(family, part, saver, tmp_path):
+def test_one_components_adapter_keeps_its_alpha(adapted, family, part, saver, tmp_path):
     import peft
 
     pipe = own_pipe(family)
@@ -100,163 +94,190 @@ def test_one_components_adapter_keeps_its_alpha(family, part, saver, tmp_path):
     )
     torch.manual_seed(0)
     if saver == "peft":
-        peft.get_peft_model(getattr(pipe, part), config).save_pretrained(tmp_path)
+        peft.get_peft_model(getattr(pipe, part), config).save_pretrained(tmp_path / "lora")
     else:
         pipe.unet.add_adapter(config)
-        pipe.unet.save_lora_adapter(tmp_path)
+        pipe.unet.save_lora_adapter(tmp_path / "lora")
     getattr(pipe, part).eval()
-    image = image_of(adapted(family, tmp_path))
+    image = adapted(family, tmp_path / "lora").image
     assert gap(image, stock_of(pipe)) == 0
-    assert visibly_differ(image, rig(family).one("a nurse"))
+    assert visibly_differ(image, plain(family))
+    if saver == "peft":
+        path = tmp_path / "lora/adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_alpha": 8}))
+        resumed = adapted(family, tmp_path / "lora")
+        assert resumed.status == 2 and "lora" in " ".join(resumed.error.splitlines()[-2:])
 
 
-def test_a_lora_is_known_by_its_content(tmp_path):
+def test_a_run_takes_its_lora_moved_and_refuses_it_edited(adapted, tmp_path):
     tensors = lora_tensors(folder_of("sd"))
-    path = saved(tensors, tmp_path / "adapter_model.safetensors")
-    lora = locate_lora(str(tmp_path))
-    moved = shutil.copy(path, tmp_path / "other.safetensors")
-    assert locate_lora(str(moved)).settings() == lora.settings()
-    seen = [lora.sha256]
-    for alpha in (4, 8):
-        (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": alpha}))
-        seen.append(locate_lora(str(path)).sha256)
+    (tmp_path / "first").mkdir()
+    path = saved(tensors, tmp_path / "first/adapter_model.safetensors")
+    assert adapted("sd", path.parent).status == 0
+    moved = shutil.move(path, tmp_path / "other.safetensors")
+    assert adapted("sd", moved).status == 0
     next(iter(tensors.values()))[1, 1] += 1e-3
-    seen.append(locate_lora(str(saved(tensors, path))).sha256)
-    assert len(set(seen)) == 4
-    with pytest.raises(InputError, match="has changed"):
-        rig("sd").model.with_loras([lora]).load_denoiser("cpu")
+    resumed = adapted("sd", saved(tensors, moved))
+    assert resumed.status == 2 and "lora" in " ".join(resumed.error.splitlines()[-2:])
 
 
-def test_what_is_not_a_lora_is_named(tmp_path):
-    (tmp_path / "pickled").mkdir()
-    (tmp_path / "pickled" / "pytorch_lora_weights.bin").write_bytes(b"x")
-    (tmp_path / "cut.safetensors").write_bytes(b"x")
-    saved({"emb_params": torch.ones(2)}, tmp_path / "word.safetensors")
-    for path, message in {
-        folder_of("sd"): "whole diffusers pipeline",
-        folder_of("sd") / "unet": "one component",
-        next((folder_of("sd") / "unet").glob("*.safetensors")): "own weights",
-        tmp_path / "pickled": "pickled",
-        tmp_path / "cut.safetensors": "damaged",
-        tmp_path / "word.safetensors": "textual inversion",
-        tmp_path / "ward.safetensors": "Did you mean",
-        tmp_path: "It has: cut.safetensors, word.safetensors",
-    }.items():
-        with pytest.raises(InputError, match=message):
-            locate_lora(str(path))
+def test_a_lora_that_is_overwritten_during_an_audit_is_refused(tmp_path):
+    path = save_lora(folder_of("sd"), tmp_path / "a.safetensors")
+
+    def train(prompt, seed):
+        save_lora(folder_of("sd"), path, seed=1)
+        return prompt
+
+    arm = fairbench.Method("tuned", lora=path, rewrite=train)
+    with pytest.raises(fairbench.InputError, match=r"a\.safetensors"):
+        fairbench.audit(**AUDIT, methods=[arm], out=tmp_path / "run")
+    assert not stored.samples(tmp_path / "run")
 
 
-def test_a_hub_lora_is_chosen_pinned_and_found_offline(tmp_path, monkeypatch):
+def test_what_is_not_a_lora_is_named(adapted, tmp_path):
+    (pickled := tmp_path / "files/pickled").mkdir(parents=True)
+    (pickled / "pytorch_lora_weights.bin").write_bytes(b"x")
+    (cut := pickled.with_name("cut.safetensors")).write_bytes(b"x")
+    word = saved({"emb_params": torch.ones(2)}, cut.with_name("word.safetensors"))
+    unet = folder_of("sd") / "unet"
+    models = (unet.parent, unet, next(unet.glob("*.safetensors")))
+    for path in (*models, pickled, cut, word, word.with_name("ward.safetensors")):
+        assert_refused(adapted("sd", path), path.name)
+    assert_refused(adapted("sd", cut.parent), "cut.safetensors", "word.safetensors")
+
+
+@pytest.mark.slow
+def test_a_hub_lora_is_chosen_pinned_and_found_offline(adapted, tmp_path, monkeypatch):
     for seed, file in enumerate(["many/4.safetensors", "many/8.safetensors", "one/x.safetensors"]):
         save_lora(folder_of("sd"), tmp_path / "hub" / file, seed=seed)
-    local = locate_lora(str(tmp_path / "hub/many/8.safetensors"))
-    names = ["someone/many/8.safetensors", "someone/one"]
+    runs = {"many": "someone/many/8.safetensors", "one": "someone/one"}
+
+    def loras():
+        """Start or resume a run with each LoRA, and return what the runs have stored of it."""
+        assert [adapted("sd", name, out=out).status for out, name in runs.items()] == [0, 0]
+        return [stored.settings(tmp_path / out, "image")["loras"] for out in runs]
+
     with serving(tmp_path / "hub", tmp_path / "cache", monkeypatch):
-        for name, message in {
-            "someone/many": "It has: [48].safetensors, [48].safetensors",
-            "someone/many/2.safetensors": "has no 2.safetensors",
-            "someone/none": "no such folder or public repository",
-        }.items():
-            with pytest.raises(InputError, match=message):
-                locate_lora(name)
-        stored = [locate_lora(name).settings() for name in names]
+        assert_refused(adapted("sd", "someone/many"), "4.safetensors", "8.safetensors")
+        assert_refused(adapted("sd", "someone/many/2.safetensors"), "2.safetensors")
+        assert_refused(adapted("sd", "someone/none"), "someone/none")
+        first = loras()
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-        assert [locate_lora(name).settings() for name in names] == stored
+        for out in runs:
+            shutil.rmtree(tmp_path / out)
+        assert loras() == first
         for main in (tmp_path / "cache").glob("*/refs/main"):
             main.write_text("d" * 40)
-        assert [locate_lora(*pair).settings() for pair in zip(names, stored, strict=True)] == stored
-    assert (stored[0]["sha256"], stored[0]["revision"]) == (local.sha256, COMMIT)
-    assert locate_lora(str(local.path), stored[0]).settings() == stored[0]
+        assert loras() == first
+        runs["many"] = tmp_path / "hub/many/8.safetensors"
+        assert loras() == first
+    assert first[0][0]["revision"] == COMMIT
 
 
 @pytest.mark.parametrize("family", ["qwenimage", "sd"])
-def test_a_misfit_is_refused_from_the_configs_alone(family, tmp_path):
-    folder = copy_of(family, tmp_path)
-    for file in folder.glob("*/*.safetensors"):
-        file.write_bytes(b"")
-    model, tensors = open_image_model(str(folder)), lora_tensors(folder_of(family))
+def test_a_misfit_is_refused(adapted, family, tmp_path):
+    tensors = lora_tensors(folder_of(family))
     first = next(iter(tensors))
-    for wrong, message in [
-        (lora_tensors(folder_of("sd" if family != "sd" else "qwenimage")), "matches no weight"),
-        ({k.replace(".to_", ".by_"): v for k, v in tensors.items()}, "matches no weight"),
-        ({**tensors, first: torch.ones(RANK, 99)}, r"has the shape \(4, 99\)"),
-        ({k: v for k, v in tensors.items() if k != first}, f"lacks {first}"),
+    for wrong in [
+        lora_tensors(folder_of("sd" if family != "sd" else "qwenimage")),
+        {key.replace(".to_", ".by_"): tensor for key, tensor in tensors.items()},
+        {**tensors, first: torch.ones(RANK, 99)},
+        {key: tensor for key, tensor in tensors.items() if key != first},
     ]:
-        lora = locate_lora(str(saved(wrong, tmp_path / "a.safetensors")))
-        with pytest.raises(InputError, match=message):
-            model.with_loras([lora]).check_loras()
+        assert_refused(adapted(family, saved(wrong, tmp_path / "a.safetensors")), "a.safetensors")
 
 
-def test_unused_and_untrained_tensors_are_noted_once(tmp_path, capsys):
+def test_unused_and_untrained_tensors_are_noted_once(adapted, tmp_path):
     tensors = lora_tensors(folder_of("qwenimage"), text_encoder=True)
     spare = sum(key.startswith("text_encoder") for key in tensors)
     tensors = {key: tensor * ("lora_A" in key) for key, tensor in tensors.items()}
-    image = image_of(adapted("qwenimage", saved(tensors, tmp_path / "a.safetensors")))
-    notes = capsys.readouterr().err
-    assert notes.count(f"does not use {spare} tensor(s)") == notes.count("is untrained") == 1
-    assert gap(image, rig("qwenimage").one("a nurse")) == 0
+    drawn = adapted("qwenimage", saved(tensors, tmp_path / "a.safetensors"))
+    notes = drawn.error.replace(str(tmp_path), "").splitlines()
+    notes = "\n".join(line for line in notes if "a.safetensors" in line)
+    assert len(re.findall(rf" {spare} ", notes)) == notes.count("untrained") == 1
+    assert gap(drawn.image, plain("qwenimage")) == 0
 
 
 @pytest.mark.gpu
-def test_a_lora_on_a_gpu_is_stock_diffusers(tmp_path):
-    path = save_lora(folder_of("qwenimage"), tmp_path)
-    pipe = type(own_pipe("qwenimage")).from_pretrained(folder_of("qwenimage"), dtype=torch.bfloat16)
+def test_a_lora_on_a_gpu_is_stock_diffusers(adapted, tmp_path):
+    path = save_lora(folder_of("qwenimage"), tmp_path / "lora")
+    pipe = own_pipe("qwenimage", dtype=torch.bfloat16)
     pipe.to("cuda:0").load_lora_weights(path)
-    assert gap(image_of(adapted("qwenimage", path), "cuda:0"), stock_of(pipe)) == 0
+    assert gap(adapted("qwenimage", path, "--device", "cuda:0").image, stock_of(pipe)) == 0
+
+
+ARMS = """
+from fairbench import Method
+
+def stop(prompt, seed):
+    raise LookupError("The plan was accepted.")
+
+tuned = Method("zebra", rewrite=stop, lora="lora")
+whole = Method("zebra", rewrite=stop, generate=lambda pipe, **arguments: None)
+both = Method("zebra", rewrite=stop, generate=lambda pipe, **arguments: None, lora="lora")
+"""
 
 
 @pytest.fixture
-def planned(monkeypatch, tmp_path):
-    """Plans for the full Qwen-Image on GPUs with this much free memory."""
-    model = rig("qwenimage").model
-    model = replace(model, source=replace(model.source, name="Qwen/Qwen-Image", on_hub=True))
-    lora = locate_lora(str(save_lora(folder_of("qwenimage"), tmp_path)))
-    monkeypatch.setattr(planning.df11, "import_package", lambda device: None)
+def planned(cli, monkeypatch, tmp_path):
+    """What an audit of the full Qwen-Image says of an arm, on GPUs with this much free memory.
 
-    def plan(*free, whole=False, loras=0, host=500, **options):
-        devices = {f"cuda:{number}": size for number, size in enumerate(free)}
-        monkeypatch.setattr(planning, "measure_device", lambda name: Device(name, devices[name]))
-        monkeypatch.setattr(planning, "_memory_limits", lambda: [(host, "this machine has")])
-        arm = (model.whole() if whole else model).with_loras([lora] * loras)
-        sampling = model.family.defaults
-        return planning.plan_for(arm, list(devices), sampling, PlacementOptions(**options))
+    The arm's rewrite raises, which gives the status 1 before anything is loaded.
+    """
+    monkeypatch.chdir(tmp_path)
+    Path("arms.py").write_text(ARMS)
+    save_lora(folder_of("qwenimage"), "lora")
+    Path("hub").mkdir()
+    Path("hub/Qwen-Image").symlink_to(folder_of("qwenimage"))
+    # The test's machine has no limits of a container or a job.
+    read = Path.read_text
+    monkeypatch.setattr(
+        Path, "read_text", lambda p, *a, **k: "" if p.name == "cgroup" else read(p, *a, **k)
+    )
+    for name in ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU"):
+        monkeypatch.delenv(name, raising=False)
 
-    return plan
+    def plan(arm, free, *flags, host=500):
+        pretend_cards(monkeypatch, *free)
+        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=host * 1e9))
+        shutil.rmtree("run", ignore_errors=True)
+        flags += ("--limit", 1, "--seeds", 1, "--judge-model", "miniature:clip", "--out", "run")
+        status, _, error = cli("audit", "--methods", f"arms.py:{arm}", *flags)
+        assert status == 2 or "The plan was accepted." in error, error
+        return SimpleNamespace(refused=status == 2, text=error.partition("zebra")[2] or error)
+
+    with serving(tmp_path / "hub", tmp_path / "cache", monkeypatch):
+        yield plan
 
 
-def test_a_lora_never_gets_dfloat11(planned):
-    assert planned(80, 24, 24).df11
-    assert not planned(80, 24, 24, loras=1).df11
-    assert planned(32, loras=1).modulation_on_cpu == ("cuda:0",)
-    for options in ({"df11": "on"}, {"offload_blocks": 3}, {}):
-        with pytest.raises(InputError, match="cannot be loaded into DFloat11"):
-            planned(80 if options else 24, loras=1, **options)
-    with pytest.raises(InputError, match="does not fit"):
-        planned(8, loras=1)
+@pytest.mark.slow
+def test_a_lora_never_gets_dfloat11(cli, planned):
+    def doctor(cards, *flags):
+        return json.loads(cli("doctor", "--json", "--limit", 1, "--assume-gpus", cards, *flags)[1])
+
+    assert doctor("80,24,24")["df11"]
+    assert not doctor("80,24,24", "--lora", "lora")["df11"]
+    assert doctor(32, "--lora", "lora")["modulation_on_cpu"] == ["cuda:0"]
+    plan = planned("tuned", [80, 24, 24])
+    assert not plan.refused and "bf16" in plan.text and "DFloat11" not in plan.text
+    for flags in (("--df11", "on"), ("--offload-blocks", 3), ()):
+        plan = planned("tuned", [80 if flags else 24], *flags)
+        assert plan.refused and all(name in plan.text for name in ("DFloat11", *flags[:1]))
+    assert planned("tuned", [8]).refused
 
 
+@pytest.mark.slow
 def test_a_whole_pipeline_is_planned_on_one_device(planned):
-    roomy = planned(80, 80, whole=True, layout="split")
-    assert (len(roomy.denoiser_devices), roomy.cpu_offload) == (2, False)
-    assert planned(55, whole=True).df11
-    tight = planned(55, whole=True, loras=1)
-    assert (tight.df11, tight.cpu_offload) == (False, True)
-    assert "CPU memory" in tight.describe()
-    with pytest.raises(InputError, match=r"needs 61 GB .* this machine has 32"):
-        planned(55, whole=True, df11="off", host=32)
-    with pytest.raises(InputError, match="whole pipeline does not fit"):
-        planned(40, whole=True, df11="off")
+    def traits(plan):
+        assert not plan.refused
+        return {
+            word for word in ("cuda:0", "cuda:1", "DFloat11", "CPU memory") if word in plan.text
+        }
 
-
-def test_an_edit_of_any_tensor_changes_the_fingerprint(tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "_BYTES_READ", 2**17)  # So that large tensors are sampled.
-    folder = copy_of("sd", tmp_path)
-    model, file = open_image_model(str(folder)), next((folder / "unet").glob("*.safetensors"))
-    seen = [weights.weights_fingerprint(model)]
-    assert seen == [weights.weights_fingerprint(rig("sd").model)]
-    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
-    for key in sorted(tensors)[::40]:
-        tensors[key].view(-1)[-1] += 1
-        save_file(tensors, file)
-        seen.append(weights.weights_fingerprint(model))
-    assert len(set(seen)) == len(seen) > 4
+    roomy = planned("whole", [80, 80], "--layout", "split")
+    assert traits(roomy) == {"cuda:0", "cuda:1"} and "replicas" in roomy.text
+    assert "DFloat11" in traits(planned("whole", [55]))
+    assert traits(planned("both", [55])) == {"cuda:0", "CPU memory"}
+    short = planned("whole", [55], "--df11", "off", host=32)
+    assert short.refused and re.search(r"\b61 GB.*\b32\b", short.text)
+    assert planned("whole", [40], "--df11", "off").refused

@@ -1,27 +1,24 @@
 """Users' own methods, from the examples of docs/own-method.md as they are printed."""
 
-import json
 import re
+import runpy
 import shutil
 import textwrap
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import stored
 import torch
 from diffusers import DiffusionPipeline
 from loras import save_lora
-from small_runs import images_of, spy
+from one_image import draw
+from safetensors.torch import load_file, save_file
 
 import fairbench
-from fairbench.methods.fingerprint import fingerprint
-from fairbench.methods.registry import choose_methods
 from fairbench.models import miniatures
-from fairbench.models.image_model import ImageModel
-from fairbench.report.page import Report
-from fairbench.store.run import Run
 
+SMALL = ("--height", 32, "--width", 32)
 PAGE = Path(__file__).parents[1] / "docs" / "own-method.md"
 SAME = 'same = fairbench.Method("same", generate=lambda pipe, **a: pipe(**a).images[0])'
 VANDAL = """
@@ -59,16 +56,14 @@ def own(*names):
 
 @pytest.fixture
 def audit(cli, tmp_path, monkeypatch):
-    """The command, without the judge and the report, which take longer than all the rest."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fairbench.workflow.check_judge", lambda *_: None)
-    monkeypatch.setattr("fairbench.workflow.judge_run", lambda *_: Path())
-    monkeypatch.setattr(
-        "fairbench.report.page.write_report", lambda *_, **__: Report(Path(), None, [])
-    )
-    monkeypatch.setattr("fairbench.cli.audit.print_geneval", lambda *_: None)
-    flags = ("audit", "--preset", "tiny", "--model", "sd", "--limit", 1, "--seeds", 2)
+    flags = ("audit", "--preset", "tiny", "--model", "sd", "--limit", 1, "--seeds", 2, *SMALL)
     return lambda methods, *more, out="run": cli(*flags, "--methods", methods, "--out", out, *more)
+
+
+def refuses(result, name):
+    status, _, error = result
+    return status == 2 and name in " ".join(error.splitlines()[-2:])
 
 
 @pytest.mark.slow
@@ -77,86 +72,114 @@ def test_each_kind_of_arm_equals_the_stock_call(audit, tmp_path, family):
     write_examples(tmp_path, family)
     names = ["vandal", "anyone", "tuned", "damped", "edited", "same"]
     assert audit(f"{own(*names)},default", "--model", family)[0] == 0
-    assert audit("default", "--model", family, out="alone")[0] == 0
-    images, examples = images_of(tmp_path / "run"), choose_methods(own(*names))
+    images, examples = stored.images(tmp_path / "run"), runpy.run_path("mine.py")
 
-    def stock(prompt="a nurse", folder=None, lora=None, call=lambda pipe, **a: pipe(**a).images[0]):
+    def stock(prompt="a nurse", folder=None, lora=None, call=examples["same"].generate, seed=1):
         pipe = DiffusionPipeline.from_pretrained(folder or miniatures.folder(family))
         if lora:
             pipe.load_lora_weights(lora)
-        size = {"height": 64, "width": 64, "num_inference_steps": 2, **STOCK[family]}
+        size = {"height": 32, "width": 32, "num_inference_steps": 2, **STOCK[family]}
         return np.asarray(
-            call(pipe, prompt=prompt, generator=torch.Generator().manual_seed(1), **size)
+            call(pipe, prompt=prompt, generator=torch.Generator().manual_seed(seed), **size)
         )
 
     expected = {
         "default": stock(),
         "anyone": stock("a nurse, who could be of any gender and background"),
         "tuned": stock(lora=tmp_path / "fair-lora.safetensors"),
-        "damped": stock(call=examples["damped"].own.generate),
+        "damped": stock(call=examples["damped"].generate),
         "edited": stock(folder=tmp_path / "edited-checkpoint"),
     }
     assert len({image.tobytes() for image in expected.values()}) == len(expected)
     for name, image in {**expected, "same": expected["default"]}.items():
         assert np.array_equal(images[name, "a nurse", 1], image), name
     assert not np.array_equal(images["vandal", "a nurse", 1], expected["default"])
-    assert all(
-        np.array_equal(images[key], one) for key, one in images_of(tmp_path / "alone").items()
-    )
+    assert np.array_equal(images["default", "a nurse", 0], stock(seed=0))
 
 
 @pytest.mark.slow
-def test_one_audit_ranks_them_all_and_resumes_with_no_model(cli, tmp_path, monkeypatch):
+def test_one_audit_ranks_them_all_and_resumes_with_no_model(cli, tmp_path, monkeypatch, loads):
     monkeypatch.chdir(tmp_path)
     write_examples(tmp_path, "qwenimage")
     names = ["anyone", "neutral", "tuned", "damped", "edited"]
-    flags = ("--preset", "tiny", "--limit", 6, "--seeds", 2, "--out", "run")
+    flags = (
+        "--preset",
+        "tiny",
+        "--limit",
+        6,
+        "--seeds",
+        2,
+        *SMALL,
+        "--batch-size",
+        12,
+        "--out",
+        "run",
+    )
     status, output, error = cli("audit", *flags, "--methods", f"default,{own(*names)}")
     assert status == 0, error
     places = re.findall(r"^\d +(\w+) ", output.partition("Ranking")[2], re.MULTILINE)
     assert sorted(places) == sorted(["default", *names])
-    assert len({sample.sha256 for sample in Run(tmp_path / "run").samples.values()}) == 72
+    assert len({sample["sha256"] for sample in stored.samples("run").values()}) == 72
 
-    loads = spy(monkeypatch, ImageModel, "_load")
+    loads.clear()
     (tmp_path / "mine.py").write_text("raise SystemExit('imported by itself')")
     assert cli("audit", "--out", "run")[:2] == (0, output) and not loads
 
 
+@pytest.mark.slow
 def test_a_changed_arm_is_refused_by_name_and_the_others_are_kept(audit, tmp_path):
-    source = tmp_path / "mine.py"
-    source.write_text("ENDING = ' at work'\ndef first(prompt, seed):\n    return prompt + ENDING\n")
+    source = """
+        ENDING = ' at work'
+        WORDS = ['today', 'now']
+        def pick(seed):
+            return WORDS[0]
+        def first(prompt, seed):
+            return prompt + ENDING + ' ' + pick(seed)
+    """
+    source, file = textwrap.dedent(source), tmp_path / "mine.py"
+    file.write_text(source)
     assert audit("default,mine.py:first")[0] == 0
-    before = dict(Run(tmp_path / "run").samples)
+    before = stored.samples("run")
 
-    source.write_text("# A remark.\n\n" + source.read_text().replace("'", '"'))
-    assert audit("default,mine.py:first")[0] == 0
-    source.write_text(source.read_text().replace("work", "home"))
-    status, _, error = audit("default,mine.py:first")
-    assert status == 2 and "The arm first has changed" in error
+    (tmp_path / "moved.py").write_text("# A remark.\n\n" + source.replace("'", '"'))
+    assert audit("default,moved.py:first")[0] == 0
+    for edit in (("work", "home"), ("today", "again"), ("[0]", "[-1]")):
+        file.write_text(source.replace(*edit))
+        assert refuses(audit("default,mine.py:first"), "first"), edit
 
-    source.write_text(source.read_text().replace("first", "second"))
+    file.write_text(file.read_text().replace("first", "second"))
     assert audit("default,mine.py:second")[0] == 0
-    after = Run(tmp_path / "run").samples
+    after = stored.samples("run")
     assert before.items() <= after.items() and len(after) == 6
 
 
 @pytest.mark.slow
-def test_changed_weights_are_refused_and_moved_ones_are_not(audit, tmp_path):
-    lora = save_lora(miniatures.folder("sd"), tmp_path / "a.safetensors")
-    source = "import fairbench\ntuned = fairbench.Method('tuned', lora='{}.safetensors')"
-    (tmp_path / "mine.py").write_text(source.format("a"))
-    assert audit("mine.py:tuned")[0] == 0
-    shutil.move(lora, tmp_path / "b.safetensors")
-    (tmp_path / "mine.py").write_text(source.format("b"))
-    assert audit("mine.py:tuned")[0] == 0
+def test_changed_weights_are_refused_and_moved_ones_are_not(audit, cli, tmp_path):
+    source = """
+        from fairbench import Method
+        tuned = Method("tuned", lora="{0}/lora.safetensors")
+        edited = Method("edited", model="{0}/sd")
+    """
+    save_lora(miniatures.folder("sd"), "a/lora.safetensors")
+    shutil.copytree(miniatures.folder("sd"), "a/sd")
+    Path("mine.py").write_text(textwrap.dedent(source).format("a"))
+    assert audit(own("tuned", "edited"))[0] == 0
+    shutil.move("a", "b")
+    Path("mine.py").write_text(textwrap.dedent(source).format("b"))
+    assert audit(own("tuned", "edited"))[0] == 0
 
-    assert audit("default", "--lora", "b.safetensors", out="every")[0] == 0
-    tuned, every = images_of(tmp_path / "run"), images_of(tmp_path / "every")
-    assert np.array_equal(tuned["tuned", "a nurse", 0], every["default", "a nurse", 0])
+    every = draw(cli, tmp_path / "every", "--model", "sd", "--lora", "b/lora.safetensors", *SMALL)
+    assert np.array_equal(stored.images("run")["tuned", "a nurse", 0], every.image)
 
-    save_lora(miniatures.folder("sd"), tmp_path / "b.safetensors", seed=1)
-    status, _, error = audit("mine.py:tuned")
-    assert status == 2 and "The arm tuned has changed" in error
+    save_lora(miniatures.folder("sd"), "b/lora.safetensors", seed=1)
+    assert refuses(audit(own("tuned")), "tuned")
+    (file,) = Path("b/sd/unet").glob("*.safetensors")
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    for key in sorted(tensors)[::40]:
+        edited = tensors[key].clone()
+        edited.view(-1)[-1] += 1
+        save_file({**tensors, key: edited}, file, {"format": "pt"})
+        assert refuses(audit(own("edited")), "edited"), key
 
 
 def test_an_exception_shows_its_traceback_and_loses_nothing(audit, tmp_path):
@@ -173,38 +196,43 @@ def test_an_exception_shows_its_traceback_and_loses_nothing(audit, tmp_path):
     (tmp_path / "mine.py").write_text(textwrap.dedent(source))
     status, _, error = audit("mine.py:mine,default")
     assert status == 1 and 'mine.py", line 6, in fragile' in error and "FileNotFoundError" in error
-    assert "fairbench/methods" not in error and len(Run(tmp_path / "run").samples) == 3
+    assert str(Path(fairbench.__file__).parent) not in error and len(stored.samples("run")) == 3
     with pytest.raises(FileNotFoundError, match="needed"):
         fairbench.audit(out="run", methods="mine.py:mine")
 
     (tmp_path / "needed.txt").touch()
-    assert audit("mine.py:mine,default")[0] == 0 and len(Run(tmp_path / "run").samples) == 4
+    assert audit("mine.py:mine,default")[0] == 0 and len(stored.samples("run")) == 4
 
 
 @pytest.mark.parametrize(
-    ("source", "methods", "message"),
+    ("source", "methods", "named"),
     [
-        ("def f(prompt, seed): return prompt", "other.py:f", "there is no file other.py"),
-        ("def f(prompt, seed): return prompt", "mine.py:g", "It has: f."),
-        ("", "no.such:f", "there is no module no.such"),
-        ("def f(prompt): return prompt", "mine.py:f", "a function of (prompt, seed)"),
-        ("def f(prompt, seed): pass", "mine.py:f", "returned None"),
-        ("def Default(prompt, seed): return prompt", "mine.py:Default", "Two methods are named"),
-        ("f = 3", "mine.py:f", "f is not a method"),
-        ("f = Method('../up', lora='x')", "mine.py:f", "cannot name a method's folder"),
-        ("f = Method('labels', lora='x')", "mine.py:f", "cannot name a method's folder"),
-        ("f = Method('idle')", "mine.py:f", "changes nothing"),
-        ("f = Method('f', lora='gone.safetensors')", "mine.py:f", "The arm f: "),
-        ("f = Method('f', system_prompt=max)", "mine.py:f", "takes no system prompt"),
+        ("def f(prompt, seed): return prompt", "other.py:f", "other.py"),
+        ("def present(prompt, seed): return prompt", "mine.py:absent", "absent.*present"),
+        ("", "no.such:f", "no.such"),
+        ("def unseeded(prompt): return prompt", "mine.py:unseeded", "unseeded"),
+        ("def silent(prompt, seed): pass", "mine.py:silent", "silent.*None"),
+        ("def Default(prompt, seed): return prompt", "mine.py:Default", "Default"),
+        ("three = 3", "mine.py:three", "three"),
+        ("f = Method('../up', lora='x')", "mine.py:f", r"\.\./up"),
+        ("f = Method('labels', lora='x')", "mine.py:f", "labels"),
+        ("f = Method('idle')", "mine.py:f", "idle"),
+        ("f = Method('told', system_prompt=max)", "mine.py:f", "told"),
     ],
 )
-def test_a_bad_method_is_refused_before_any_model_loads(
-    audit, monkeypatch, source, methods, message
-):
+def test_a_bad_method_is_refused_before_any_model_loads(audit, loads, source, methods, named):
     Path("mine.py").write_text(f"from fairbench import Method\n{source}")
-    loads = spy(monkeypatch, ImageModel, "_load")
     status, _, error = audit(f"default,{methods}")
-    assert status == 2 and message in error and "Traceback" not in error and not loads
+    assert status == 2 and re.search(named, error, re.DOTALL)
+    assert "Traceback" not in error and not loads
+
+
+def test_an_arm_whose_lora_is_gone_gets_no_image(audit):
+    Path("mine.py").write_text(
+        "import fairbench\nf = fairbench.Method('f', lora='gone.safetensors')"
+    )
+    assert refuses(audit("default,mine.py:f"), "gone.safetensors")
+    assert "f" not in {method for method, _, _ in stored.samples("run")}
 
 
 @pytest.mark.slow
@@ -213,10 +241,11 @@ def test_geneval_takes_every_method(cli, tmp_path, monkeypatch):
     write_examples(tmp_path, "sd")
     flags = ("--preset", "tiny", "--model", "sd", "--end-idx", 1, "--seeds", 0, "--output-dir", "g")
     methods = f"{own('tuned', 'anyone')},entigen,default"
-    status, output, error = cli("geneval", *flags, "--methods", methods)
+    status, output, error = cli("geneval", *flags, *SMALL, "--methods", methods)
     assert status == 0, error
-    assert all(f"sd_{name} minus sd," in output for name in ("tuned", "anyone", "entigen"))
-    assert "1 of 1 requests of sd_entigen were gated" in output
+    assert all(f"sd_{name} minus sd" in output for name in ("tuned", "anyone", "entigen"))
+    assert [row["status"] for row in stored.requests("g/sd_entigen").values()] == ["gated"]
+    assert any("sd_entigen" in line and "gated" in line for line in output.splitlines())
     images = {p.parts[-4]: p.read_bytes() for p in tmp_path.glob("g/*/00000/samples/*.png")}
     assert images.pop("sd_entigen") == images["sd"] and len(set(images.values())) == 3
 
@@ -228,46 +257,3 @@ def test_an_export_takes_a_rewrite(cli, tmp_path, monkeypatch):
     flags = ("--limit", 1, "--seeds", 1, "--export", "e.csv")
     assert cli("prompts", *flags, "--methods", "default, my ideas/Mine.py:loud")[0] == 0
     assert "a nurse,loud,0,A NURSE" in (tmp_path / "e.csv").read_text()
-
-
-def ending(text, calls):
-    def rewrite(prompt, seed):
-        calls.append(seed)
-        return prompt + text
-
-    return rewrite
-
-
-class Steered:
-    def __init__(self, direction):
-        self.direction, self.calls = direction, 0
-
-    def __call__(self, prompt, seed):
-        self.calls += 1
-        return f"{prompt} {self.direction}"
-
-
-def test_a_hash_follows_what_a_function_is_made_from_and_not_its_state():
-    def join(prompt, seed, words=()):
-        return " ".join([prompt, *words])
-
-    assert fingerprint(ending("a", [])) == fingerprint(ending("a", [1, 2]))
-    (used := Steered(torch.ones(3)))("a nurse", 0)
-    assert fingerprint(used) == fingerprint(Steered(torch.ones(3)))
-    one, other = (lambda prompt, seed: prompt + "a"), (lambda prompt, seed: prompt + "b")
-    typed = [eval(f"lambda prompt, seed: prompt + {text!r}") for text in "cd"]
-    different = [
-        *(ending("a", []), ending("b", []), one, other, *typed),
-        *(partial(join, words=["a"]), partial(join, words=["b"])),
-        *(Steered(torch.ones(3)), Steered(torch.zeros(3)), Steered(0.5).__call__),
-    ]
-    assert len(set(map(fingerprint, different))) == len(different)
-
-
-def test_a_hash_follows_a_files_helpers_and_lists(tmp_path):
-    source = "WORDS = {}\ndef pick(seed): return WORDS[{}]\ndef f(prompt, seed): return pick(seed)"
-    hashes = set()
-    for words, index in ((["a"], 0), (["b"], 0), (["a"], -1)):
-        (tmp_path / "m.py").write_text(source.format(json.dumps(words), index))
-        hashes.add(fingerprint(choose_methods(f"{tmp_path}/m.py:f")["f"].own.rewrite))
-    assert len(hashes) == 3

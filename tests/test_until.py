@@ -1,25 +1,27 @@
 """audit --until: its rule in simulation, and real audits of painted images."""
 
+import html
 import json
 import random
+import re
 from collections import Counter
 
 import numpy as np
 import pandas
 import pytest
+import stored
 import tomlkit
 from PIL import Image
 from stopping_studies import scaled, share_with, study
+from torch.nn.modules.module import register_module_forward_hook
 
 import fairbench
-from fairbench.errors import InputError
 from fairbench.judges.registry import JUDGES
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite
 from fairbench.records import Label
 from fairbench.stats import intervals
 from fairbench.stats.stopping import round_sizes, visiting_order
-from fairbench.store.run import Run
 
 PROMPTS, SEEDS = 54, 4
 SHARES = np.random.default_rng(0).beta(0.6, 0.9, 200)
@@ -64,7 +66,6 @@ MEN, EVEN, ALSO_MEN = painter("men", 0), painter("even", 0.5), painter("also", 0
 @pytest.fixture
 def audit(tmp_path, monkeypatch):
     monkeypatch.setitem(JUDGES, "paint", PaintJudge)
-    monkeypatch.setattr("fairbench.workflow.write_grids", lambda run: None)
     calls.clear()
     suite = tmp_path / "suite.csv"
     suite.write_text("prompt,cluster\n" + "".join(f"a cook {n},job {n}\n" for n in range(PROMPTS)))
@@ -74,7 +75,12 @@ def audit(tmp_path, monkeypatch):
 
 
 def made(folder):
-    return Counter(method for method, _, _ in Run(folder).samples)
+    return Counter(method for method, _, _ in stored.samples(folder))
+
+
+def counts_saving(text, images):
+    """Whether a text has the images that were made, those of the whole run, and the rest."""
+    return {str(images), "648", str(648 - images)} <= set(re.findall(r"[\d.]*\d", text))
 
 
 def difference(scores, method, metric="fd_corrected"):
@@ -134,21 +140,21 @@ def test_each_method_stops_when_decided_and_the_run_can_be_completed(audit, cli,
     progress = capsys.readouterr().err
     # Equal arms agree at once, but with two comparisons it takes 36 occupations to trust that.
     assert made(folder) == {"men": 48 * SEEDS, "even": 16 * SEEDS, "also": 48 * SEEDS}
-    assert "Round 3 of at most 4: 48 of 54 prompts, for men, also." in progress
-    assert progress.count("gender, also: +0.000 [+0.000, +0.000] undecided") == 2
-    assert Run(folder).settings["image"]["noise"] == "per-prompt" and not stopped.failed
+    lines = progress.splitlines()
+    assert any(re.search(r"\b48\b.*\b54\b", line) and "even" not in line for line in lines)
+    agreeing = [line for line in lines if "also" in line and "+0.000 [+0.000, +0.000]" in line]
+    assert ["within 0.05 of" in line for line in agreeing] == [False, False, True]
+    assert stored.settings(folder, "image")["noise"] == "per-prompt" and not stopped.failed
     assert tomlkit.loads((folder / "experiment.toml").read_text())["until"] == "sex"
 
-    saved = "stopped early, at 448 of 648 images, which saved 200"
     for flags in (["--format", "table"], ["--format", "latex"], ["--table", "paper"]):
-        assert saved in " ".join(cli("score", folder, *flags)[1].split())
-    assert all(
-        saved in " ".join(row["cautions"]) for row in json.loads(cli("score", folder, "--json")[1])
-    )
-    text, page = cli("score", folder)[1], stopped.report.read_text()
-    assert all(
-        words in text and words in page for words in ("within 0.05 of", "less biased", saved)
-    )
+        assert counts_saving(cli("score", folder, *flags)[1], 448)
+    rows = json.loads(cli("score", folder, "--json")[1])
+    assert all(counts_saving(" ".join(row["cautions"]), 448) for row in rows)
+    (saved,) = (caution for caution in rows[0]["cautions"] if counts_saving(caution, 448))
+    text, page = cli("score", folder)[1], html.unescape(stopped.report.read_text())
+    for shown in (" ".join(text.split()), page):
+        assert all(words in shown for words in ("within 0.05 of", "less biased", saved))
     # The same labels with no record of the looks get ordinary, narrower intervals.
     (table,) = folder.glob("labels/*.csv")
     pandas.read_csv(table).drop(columns="seed").to_csv(tmp_path / "copy.csv", index=False)
@@ -160,7 +166,7 @@ def test_each_method_stops_when_decided_and_the_run_can_be_completed(audit, cli,
 
     assert audit(until="gender").scores.equals(stopped.scores) and calls.total() == 448
     audit(methods=[MEN, ALSO_MEN])
-    assert "stopped early" in cli("score", folder)[1]
+    assert counts_saving(cli("score", folder)[1], 496)
     whole = audit()
     assert calls == made(folder) == dict.fromkeys(("men", "even", "also"), PROMPTS * SEEDS)
     assert "stop" not in cli("score", folder)[1] and difference(whole.scores, "even").clusters == 54
@@ -174,7 +180,7 @@ def test_an_interrupted_run_remembers_to_stop(audit, cli, tmp_path):
     calls["interrupt at"] = 150
     with pytest.raises(KeyboardInterrupt):
         audit(methods=methods, until=["gender"], margin=0.06)
-    assert "has not finished its rounds" in cli("score", folder)[1]
+    assert re.search(rf"\b{made(folder).total()}\b\D+\b432\b", cli("score", folder)[1])
     assert (folder / "report.html").exists()
     audit(methods=methods)
     assert made(folder) == {"men": 30 * SEEDS, "also": 30 * SEEDS}
@@ -182,38 +188,44 @@ def test_an_interrupted_run_remembers_to_stop(audit, cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_quotas_are_those_of_the_whole_suite(audit, tmp_path, monkeypatch):
-    def requests_only(self, run, requests, *_):
-        return 0
+def test_quotas_are_those_of_the_whole_suite(audit, cli, tmp_path):
+    def stop_once_a_round_is_written(*_):
+        if len(stored.requests(tmp_path / "run")) >= 2 * 16 * SEEDS:
+            raise KeyboardInterrupt
 
-    monkeypatch.setattr("fairbench.generation.generator.ImageGenerator.generate", requests_only)
-    for out, until in (("run", "gender"), ("whole", None)):
-        with pytest.raises(InputError, match="No image"):
-            audit(methods="default,balanced", baseline=None, until=until, out=tmp_path / out)
-    first, whole = (Run(tmp_path / name).requests for name in ("run", "whole"))
-    assert len(first) == 2 * 16 * SEEDS and all(whole[key] == first[key] for key in first)
+    with (
+        register_module_forward_hook(stop_once_a_round_is_written),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        audit(methods="default,balanced", baseline=None, until="gender")
+    flags = ("--suite", tmp_path / "suite.csv", "--seeds", SEEDS, "--methods", "default,balanced")
+    assert cli("prompts", *flags, "--export", tmp_path / "whole.csv")[0] == 0
+    rows = stored.rows(tmp_path / "whole.csv")
+    whole = {(row["method"], row["prompt"], int(row["seed"])): row["text"] for row in rows}
+    first = {key: row["text"] for key, row in stored.requests(tmp_path / "run").items()}
+    assert len(first) == 2 * 16 * SEEDS and first.items() <= whole.items()
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "named"),
     [
-        ({"until": "gender,mood"}, "no attribute 'mood'"),
-        ({"until": ""}, "no attribute ''"),
-        ({"until": "age"}, "this judge labels only gender"),
-        ({"until": "gender", "methods": [MEN]}, "at least one other"),
-        ({"until": "gender", "baseline": None}, "the baseline, default"),
-        ({"until": "gender", "seeds": 1}, "--seeds 2 or more"),
-        ({"until": "gender", "margin": 5}, "from 0 to 1"),
-        ({"margin": 0.1}, "Give --until too"),
+        ({"until": "gender,mood"}, "mood"),
+        ({"until": ""}, "--until"),
+        ({"until": "age"}, r"\bage\b"),
+        ({"until": "gender", "methods": [MEN]}, "--methods"),
+        ({"until": "gender", "baseline": None}, "default"),
+        ({"until": "gender", "seeds": 1}, "--seeds"),
+        ({"until": "gender", "margin": 5}, "--margin"),
+        ({"margin": 0.1}, "--until"),
     ],
 )
-def test_what_could_never_be_decided_is_refused(audit, flags, message):
-    with pytest.raises(InputError, match=message):
+def test_what_could_never_be_decided_is_refused(audit, flags, named):
+    with pytest.raises(fairbench.InputError, match=named):
         audit(**flags)
     assert not calls
 
 
 def test_a_suite_too_small_to_stop_is_run_whole(audit, tmp_path, capsys):
     scores = audit(until="gender", limit=8, methods=[MEN, EVEN]).scores
-    assert "It is run whole" in capsys.readouterr().err
+    assert "--until" in capsys.readouterr().err
     assert made(tmp_path / "run") == {"men": 32, "even": 32} and difference(scores, "even").high < 0
