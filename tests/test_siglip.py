@@ -187,7 +187,10 @@ def test_it_is_the_backbone_of_a_new_trained_judge(cli, tmp_path):
     assert load_file(tmp_path / "judge/heads.safetensors")["colour.w"].shape == (2, 1536)
 
 
-def test_an_audit_of_real_images_stops_early(reference, people, scheme, tmp_path):
+def test_an_audit_of_real_images_stops_early(reference, people, scheme, judged, tmp_path):
+    # The same texts and images have been embedded already, which takes most of the time.
+    shutil.copytree(judged / "embeddings", tmp_path / "embeddings")
+
     def arm(name, *labels):
         names = [image for label in labels for image in people if people[image] == label][::3]
 
