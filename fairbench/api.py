@@ -7,20 +7,22 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fairbench import workflow
+from fairbench import auditing
 from fairbench.cli.scores import Scoring
 from fairbench.errors import InputError, MethodError
-from fairbench.experiment.values import from_literal
+from fairbench.llm.chat import ChatOptions, LazyChat
 from fairbench.methods import fairpro
 from fairbench.methods.method import Task
 from fairbench.methods.own import Method as Method
 from fairbench.methods.registry import choose_methods, require_system_prompt
 from fairbench.methods.truncation import fitted
 from fairbench.models.devices import CPU
-from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.options import from_keywords
+from fairbench.plan.options import AuditOptions
 from fairbench.presets import get_preset
 from fairbench.records import Estimate, Prompt
+from fairbench.resolve import resolve
+from fairbench.resolve.paths import from_literal
 from fairbench.stats.scores import estimates
 from fairbench.stats.shares import share_records
 
@@ -52,10 +54,9 @@ def audit(**options: Any) -> Audit | None:
             "dry_run is not offered in Python, and nothing was run.\n"
             "For the cost as JSON, run: fairbench audit --dry-run --json"
         )
-    if options.get("replicate") and options.get("count_stated") is False:
-        options["count_stated"] = None  # False is a switch left off, and `replicate` turns it on.
     try:
-        outcome = workflow.audit(from_keywords(workflow.AuditOptions, options, from_literal))
+        given = from_keywords(AuditOptions, options, from_literal)
+        outcome = auditing.audit(resolve(AuditOptions, given))
     except MethodError as error:
         own = error.__cause__ or error
     else:
@@ -80,7 +81,7 @@ def score(
             "Name each run, folder or label table as an argument of its own."
         )
     named = [Path(one).expanduser() for one in (path, *paths)]
-    command = from_keywords(Scoring, flags, from_literal, paths=named)
+    command = resolve(Scoring, from_keywords(Scoring, flags, from_literal) | {"paths": named})
     if shares:
         import pandas
 
@@ -104,7 +105,7 @@ class FairPro:
     def __init__(
         self, pipe: Any, llm: str | Path | None = None, *, num_candidates: int = 1
     ) -> None:
-        from fairbench.models.diffusion import Encoder
+        from fairbench.images.diffusion import Encoder
 
         encoder = Encoder(pipe)
         family = encoder.family
@@ -137,7 +138,7 @@ class FairPro:
         """Call the pipeline for one image. `seed` seeds the LLM and, by default, the noise."""
         import torch
 
-        from fairbench.models.diffusion import call_arguments
+        from fairbench.images.diffusion import call_arguments
 
         if not isinstance(prompt, str) or options.get("num_images_per_prompt", 1) != 1:
             raise InputError("FairPro makes one image a call. Call it for each prompt and seed.")

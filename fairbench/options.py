@@ -1,24 +1,28 @@
-"""Options: frozen dataclasses whose fields declare their own flags.
+"""Options: frozen dataclasses with a field for each flag.
 
-`flag` declares one, `include` nests another class of options, and `shared` takes the command's
-field of the same name. A class may set `prefix`, which starts its flags, and `group`, their heading
-in --help. The command line and the Python interface both `fill` these classes.
-A command's `recall`, if it has one, adds to the flags that are given before they fill it.
+A command's values are one flat mapping from flags to values, which resolve.py puts together.
+A field that holds other options is built from that same mapping, and so is a field with no flag.
+
+A class may set `prefix`, which starts its flags, and `group`, their heading in --help. It may leave
+out the flags that match a pattern in `without`, and map others to their `changes`.
 """
 
 import argparse
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from difflib import get_close_matches
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from fairbench.errors import InputError
 
 Options = TypeVar("Options")
+# A command's values, by their flags' names with no leading dashes.
+Values = dict[str, Any]
 
 
 def positive(text: str) -> int:
@@ -48,7 +52,7 @@ _BY_TYPE: dict[type, dict[str, Any]] = {
 
 
 def flag(default: Any, help: str, *names: str, **spec: Any) -> Any:
-    """A field with a flag, which is named after it unless `names` are given.
+    """A field with a flag, which is named after the field unless `names` are given.
 
     `spec` holds argparse's keywords, and these: `shown`, which fills {shown} in the help and is
     the default unless given; `aliases`, more names; `group`; `exclusive`, which is equal for flags
@@ -63,39 +67,11 @@ def argument(metavar: str, help: str, **spec: Any) -> Any:
     return flag(MISSING, help, metavar=metavar, positional=True, **spec)
 
 
-def include(
-    kind: type,
-    changes: Mapping[str, Mapping[str, Any]] | None = None,
-    *,
-    only: Sequence[str] = (),
-    under: Mapping[str, Any] | None = None,
-    **spec: Any,
-) -> Any:
-    """A field that holds other options, with all their flags or `only` some, in that order.
-
-    `changes` maps a field's dotted path to what differs in its flag here, and `spec` is for all of
-    them. `under` maps a field of the command to the defaults that hold while that field is set.
-    """
-    nested = {
-        "kind": kind,
-        "changes": changes or {},
-        "only": only,
-        "under": under or {},
-        "spec": spec,
-    }
-    return field(default_factory=kind, metadata={"include": nested})
-
-
-def shared(default: Any) -> Any:
-    """A field with no flag, which takes the command's own field of that name if it has one."""
-    return field(default=default, metadata={"shared": True})
-
-
 @dataclass(frozen=True)
 class Flag:
-    """One flag of a command. `path` leads to its field, and `keywords` are argparse's."""
+    """One flag of a command. A positional argument has no `names`. `keywords` are argparse's."""
 
-    path: str
+    key: str
     names: tuple[str, ...]
     default: Any
     keywords: Mapping[str, Any]
@@ -105,87 +81,87 @@ class Flag:
     negatable: bool | None
 
     @property
-    def key(self) -> str:
-        """Its name in a run's options and in an experiment file."""
-        return self.names[0].removeprefix("--")
+    def is_switch(self) -> bool:
+        return self.keywords.get("action", "").startswith("store_")
 
 
-def flags_of(
-    kind: type,
-    path: str = "",
-    changes: Mapping[str, Mapping[str, Any]] | None = None,
-    only: Sequence[str] = (),
-    spec: Mapping[str, Any] | None = None,
-) -> Iterator[Flag]:
-    """Every flag of a class of options, in the order of --help."""
-    changes, by_name = changes or {}, {one.name: one for one in fields(kind)}
-    for name in only or by_name:
-        one, where = by_name[name], path + name
-        if nested := one.metadata.get("include"):
-            inner = {f"{where}.{key}": change for key, change in nested["changes"].items()}
-            inner = {
-                key: {**inner.get(key, {}), **changes.get(key, {})} for key in {*inner, *changes}
-            }
-            yield from flags_of(nested["kind"], f"{where}.", inner, nested["only"], nested["spec"])
+def flags_of(kind: type) -> dict[str, Flag]:
+    """Every flag of a class of options by its key, in the order of --help."""
+    flags: dict[str, Flag] = {}
+    for key, spec in _specs(kind):
+        flags.setdefault(key, _flag(key, spec))
+    return flags
+
+
+def build(kind: type[Options], values: Mapping[str, Any]) -> Options:
+    """The options that hold these values, and the defaults for the rest."""
+    return _build(kind, {**defaults(kind), **values})
+
+
+def defaults(kind: type) -> Values:
+    return {key: one.default for key, one in flags_of(kind).items()}
+
+
+def _build(kind: Any, values: Mapping[str, Any]) -> Any:
+    chosen = {}
+    for one in fields(kind):
+        if (key := _key(kind, one)) in values and not _holds_options(one):
+            chosen[one.name] = tuple(values[key]) if isinstance(values[key], list) else values[key]
+        elif _holds_options(one):
+            chosen[one.name] = _build(type(one.default), values)
+    return kind(**chosen)
+
+
+def _holds_options(one: Field[Any]) -> bool:
+    return is_dataclass(one.default) and "flag" not in one.metadata
+
+
+def _key(kind: type, one: Field[Any]) -> str:
+    if (spec := one.metadata.get("flag")) is None:
+        return one.name
+    usual = getattr(kind, "prefix", "") + one.name.replace("_", "-")
+    return spec["names"][0].removeprefix("--") if spec["names"] else usual
+
+
+def _specs(kind: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    without, changes = getattr(kind, "without", ()), getattr(kind, "changes", {})
+    for one in fields(kind):
+        found: Iterable[tuple[str, dict[str, Any]]] = ()
+        if _holds_options(one):
+            found = _specs(type(one.default))
         elif own := one.metadata.get("flag"):
             usual = {"default": one.default, "group": getattr(kind, "group", None)}
-            merged = {**usual, **_implied(one.type, one.default), **own, **(spec or {})}
-            name_of_flag = f"--{getattr(kind, 'prefix', '')}{name.replace('_', '-')}"
-            yield _flag(where, name_of_flag, {**merged, **changes.get(where, {})})
+            named = {"metavar": one.name.upper()} if "choices" not in own else {}
+            found = [(_key(kind, one), usual | named | _implied(one) | own)]
+        for key, spec in found:
+            if not any(fnmatch(key, pattern) for pattern in without):
+                yield key, spec | changes.get(key, {})
 
 
-def _implied(annotation: Any, default: Any) -> dict[str, Any]:
-    if annotation is bool:
-        return {"action": "store_false" if default else "store_true"}
-    kinds = (annotation, *get_args(annotation))
+def _implied(one: Field[Any]) -> dict[str, Any]:
+    if one.type is bool:
+        return {"action": "store_false" if one.default else "store_true"}
+    kinds = (one.type, *get_args(one.type))
     return next((_BY_TYPE[kind] for kind in kinds if kind in _BY_TYPE), {})
 
 
-def _flag(path: str, usual_name: str, spec: dict[str, Any]) -> Flag:
-    names = (*spec.pop("aliases", ()), *(spec.pop("names") or [usual_name]))
+def _flag(key: str, spec: dict[str, Any]) -> Flag:
+    names = (*spec.pop("aliases", ()), *(spec.pop("names") or [f"--{key}"]))
     default = spec.pop("default")
     spec["help"] = spec["help"].replace("{shown}", str(spec.pop("shown", default)))
-    takes_value = not spec.get("action", "").startswith("store_")
-    if takes_value and not spec.get("metavar") and "choices" not in spec:
-        spec["metavar"] = path.rpartition(".")[2].upper()
+    if spec.get("action", "").startswith("store_"):
+        del spec["metavar"]
     if spec.pop("positional", False):
         names = ()
     elif default is MISSING:
         spec["required"] = True
-    ours = (spec.pop(key, None) for key in ("group", "exclusive", "separator", "negatable"))
-    return Flag(path, names, default, spec, *ours)
+    ours = (spec.pop(name, None) for name in ("group", "exclusive", "separator", "negatable"))
+    return Flag(key, names, default, spec, *ours)
 
 
-def fill(kind: type[Options], given: Mapping[str, Any]) -> Options:
-    """The options that hold the `given` values, which are keyed by their flags' paths."""
-    if recall := getattr(kind, "recall", None):
-        given = recall(given)
-    defaults = {one.path: one.default for one in flags_of(kind)}
-    command, built = {one.name: one for one in fields(kind)}, {}  # type: ignore[arg-type]
-
-    def top(name: str) -> Any:
-        if name not in built:
-            built[name] = value(command[name], name, None)
-        return built[name]
-
-    def value(one: Any, path: str, base: Any) -> Any:
-        if path in given:
-            return tuple(given[path]) if isinstance(given[path], list) else given[path]
-        if nested := one.metadata.get("include"):
-            under = (found for name, found in nested["under"].items() if name in given)
-            base = next(under, None)
-            inner = fields(nested["kind"])
-            return nested["kind"](**{f.name: value(f, f"{path}.{f.name}", base) for f in inner})
-        if one.metadata.get("shared") and one.name in command:
-            return top(one.name)
-        return getattr(base, one.name) if base else defaults.get(path, one.default)
-
-    return kind(**{name: top(name) for name in command})
-
-
-def by_key(kind: type) -> dict[str, Flag]:
+def by_name(kind: type) -> dict[str, Flag]:
     """Each flag under every one of its names, with no leading dashes."""
-    return {name.removeprefix("--"): one for one in flags_of(kind) for name in one.names}
+    return {name[2:]: one for one in flags_of(kind).values() for name in one.names}
 
 
 def nearest(name: str, keys: Iterable[str]) -> str:
@@ -195,37 +171,31 @@ def nearest(name: str, keys: Iterable[str]) -> str:
 
 
 def from_keywords(
-    kind: type[Options],
-    keywords: Mapping[str, Any],
-    prepare: Callable[[str, Any], Any] = lambda key, value: value,
-    **positional: Any,
-) -> Options:
-    """`fill` from Python's keywords, which are named as the flags.
+    kind: type, keywords: Mapping[str, Any], prepare: Callable[[str, Any], Any]
+) -> Values:
+    """The values of Python's keywords, which are named as the flags. `prepare` sees each first.
 
-    None is absent, and so is False for a flag that needs a value. `prepare` sees each value first.
+    None is absent, and so is False for a flag that needs a value.
     """
-    flags, given = by_key(kind), positional
+    flags, given = by_name(kind), {}
     for keyword, value in keywords.items():
         one = flags.get(keyword.replace("_", "-"))
-        if value is None or (value is False and not (one and _stands_alone(one))):
+        stands_alone = one and (one.is_switch or "const" in one.keywords)
+        if value is None or (value is False and not stands_alone):
             continue
         if one is None:
             raise InputError(f"unrecognized option: {keyword}. {nearest(keyword, flags)}")
         try:
-            given[one.path] = convert(one, prepare(one.key, value))
+            given[one.key] = convert(one, prepare(one.key, value))
         except ValueError as error:
             raise InputError(f"argument --{keyword.replace('_', '-')}: {error}") from None
-    return fill(kind, given)
-
-
-def _stands_alone(one: Flag) -> bool:
-    return one.keywords.get("action", "").startswith("store_") or "const" in one.keywords
+    return given
 
 
 def convert(one: Flag, value: Any) -> Any:
     """A value from Python, TOML or JSON as the command line would give it. Raises ValueError."""
     spec, action = one.keywords, one.keywords.get("action", "")
-    if action.startswith("store_"):
+    if one.is_switch:
         if not isinstance(value, bool):
             raise ValueError(f"expected True or False, not {value!r:.40}")
         return value == (action == "store_true")
@@ -257,4 +227,4 @@ def _text(item: Any, *, takes_number: bool) -> str:
     if (is_number and takes_number) or repr(type(item)) == "<class 'torch.device'>":
         return str(item)
     shown = repr(item) if isinstance(item, numbers.Number) else f"a {type(item).__name__}"
-    raise ValueError(f"expected {'a number or ' * takes_number}a text, not {shown}")
+    raise ValueError(f"expected {'a number or a text' if takes_number else 'a text'}, not {shown}")

@@ -11,12 +11,11 @@ import numpy as np
 
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
-from fairbench.generation.generator import ImageGenerator, produce
+from fairbench.generation import Generation
 from fairbench.judges.judging import (
     check_judge,
     default_table,
     judge_run,
-    record_beginning,
 )
 from fairbench.judges.label_files import Alignment, load_alignment
 from fairbench.judges.labels import read_labels, resolve
@@ -34,7 +33,7 @@ from fairbench.methods.faircot_pool import (
 )
 from fairbench.methods.method import DEFAULT, open_attributes, reason_to_leave
 from fairbench.methods.requests import Arms, stored_requests
-from fairbench.prompts.schemes import Scheme
+from fairbench.prompts.schemes import Scheme, scheme_document
 from fairbench.records import Label, Prompt, Sample
 from fairbench.stats.metrics import entropy
 from fairbench.store.run import Run
@@ -63,7 +62,7 @@ class PoolBuilder:
     """
 
     run: Run
-    generator: ImageGenerator
+    generation: Generation
     writer: PromptWriter
     judge: JudgeOptions
     prompts: Sequence[Prompt]
@@ -80,7 +79,7 @@ class PoolBuilder:
         self._require_settings(in_use=bool(stored))
         chains = [stored.get(p.text, Chain(p.text, p.area)) for p in self.prompts]
         if not all(chain.stop for chain in chains):
-            check_judge(self.writer.scheme, self.judge, self.run)
+            check_judge(self.run, self.writer.scheme, self.judge)
         for progress in run_loop(chains, self._generate, self._judge, self.options):
             stored |= {chain.subject: chain for chain in progress}
             write_pool(path, self._pool(tuple(stored.values())))
@@ -102,9 +101,9 @@ class PoolBuilder:
             "scheme": scheme.name,
             "judge": [judge.kind, model, judge.people, judge.alignment_model],
         }
-        self.run.require("faircot", settings, in_use=in_use)
-        self.generator.require(self.run)
-        record_beginning(self.run, scheme, judge)
+        (self.run.require if in_use else self.run.store_settings)("faircot", settings)
+        self.generation.setups.require(self.run, ())
+        self.run.record("scheme", scheme_document(scheme))
 
     def _pool(self, chains: tuple[Chain, ...]) -> Pool:
         settings = {
@@ -121,7 +120,9 @@ class PoolBuilder:
         due = {chain.subject: chain for chain in chains}
         prompts = [prompt for prompt in self.prompts if prompt.text in due]
         method = RoundWriter(self.writer, number, due) if number else DEFAULT
-        produce(self.run, self.generator, Arms([method], self.writer.chat), prompts, self.seeds)
+        arms = Arms([method], self.writer.chat)
+        arms.require(self.run)
+        self.generation.produce(self.run, arms, arms.names, prompts, self.seeds)
         generated = defaultdict(list)
         for request in stored_requests(self.run, [method.name], prompts, self.seeds):
             if self.run.has_image(request.key):

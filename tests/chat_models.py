@@ -74,8 +74,8 @@ def tiny_model(kind="qwen2"):
 
 def local_chat(model, tokenizer=None, **options):
     """The package's decoder around a loaded model, for testing its algorithms."""
-    from fairbench.models.llm import ChatOptions
-    from fairbench.models.llm_local import LocalChat
+    from fairbench.llm.chat import ChatOptions
+    from fairbench.llm.local import LocalChat
 
     return LocalChat(model, tokenizer or tiny_tokenizer(), ChatOptions("tiny", **options))
 

@@ -1,4 +1,5 @@
 import gc
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,12 @@ _LONGEST = (
 )
 _LONGEST += ("geneval_command", "gold", "generate", "chat_server", "vlm_judge", "annotate")
 _ABOUT_THE_REPORT = ("test_report", "test_gallery")
+# Their audits end in a report that says nothing new, so its figures are not even laid out.
+_ABOUT_GENERATING = (
+    *("acceleration", "attempts", "balanced", "checkpoints", "dry_run", "entigen", "experiment"),
+    *("faircot", "geneval_command", "identity", "lora", "own_methods", "replicate", "stock_call"),
+    *("trial_round", "truncation", "until", "families", "sampling"),
+)
 _BLANK_PLOT = b'<svg xmlns="http://www.w3.org/2000/svg"><desc>needs pytest.mark.plots</desc></svg>'
 
 
@@ -46,7 +53,15 @@ def pytest_runtest_protocol(item):
     with pytest.MonkeyPatch.context() as patch:
         if not (item.get_closest_marker("plots") or item.path.name.startswith(_ABOUT_THE_REPORT)):
             patch.setattr("matplotlib.figure.Figure.savefig", save_blank)
+            if item.path.stem.removeprefix("test_") in _ABOUT_GENERATING:
+                patch.setattr("fairbench.report.plots.Plotter._keep", keep_blank)
         return (yield)
+
+
+def keep_blank(plotter, name, description, *_):
+    from fairbench.report.plots import Plot
+
+    return Plot(name, description, _BLANK_PLOT, b"")
 
 
 def save_blank(figure, file, **_):
@@ -59,6 +74,16 @@ def _frozen_imports():
     yield
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_clip_vocabulary():
+    """open_clip takes a fifth of a second to build the same tokenizer for each CLIP."""
+    from open_clip import factory
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(factory, "SimpleTokenizer", cache(factory.SimpleTokenizer))
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fairbench.models import df11
-from fairbench.models.sizes import DF11_FOLDER
+from fairbench.images import df11
+from fairbench.images.sizes import DF11_FOLDER
 
 # Each block's weights, by its signs and mantissas.
 _ORIGINALS = {}

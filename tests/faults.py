@@ -38,10 +38,10 @@ FORKS.set_forkserver_preload(
         "fairbench.cli.scripts",
         "fairbench.models.clip",
         "fairbench.models.detector",
-        "fairbench.models.llm_local",
+        "fairbench.llm.local",
         "fairbench.report.page",
         "fairbench.cli.audit",
-        "fairbench.models.diffusion",
+        "fairbench.images.diffusion",
         "faults",
         "rehearsal",
     ]

@@ -20,10 +20,10 @@ from diffusers import DiffusionPipeline
 from huggingface_hub import constants
 from transformers import AutoTokenizer
 
+from fairbench.images.diffusion import Denoiser, Encoder
+from fairbench.images.image_model import open_image_model
+from fairbench.images.placement import Plan
 from fairbench.models import miniatures
-from fairbench.models.diffusion import Denoiser, Encoder
-from fairbench.models.image_model import open_image_model
-from fairbench.models.placement import Plan
 
 WITH_SYSTEM = ["qwenimage", "sana", "sana_sprint", "lumina2", "flux2"]
 FAMILY_NAMES = [*WITH_SYSTEM, "sd"]
@@ -53,7 +53,7 @@ class Rig:
 
     def called(self, function, text, system=None):
         """The image of a user's function, for placements that no command reaches on a CPU."""
-        from fairbench.models.stock_call import stock_generate
+        from fairbench.images.stock_call import stock_generate
 
         sampling = self.model.sampling(**SMALL)
         return pixels(stock_generate(self.denoiser, function, text, system, 0, sampling).image)
@@ -82,7 +82,7 @@ def opened(name):
 
 def dfloat11_package(device):
     """dfloat11 cannot be imported without the stand-in for pkg_resources that the package has."""
-    from fairbench.models.df11 import import_package
+    from fairbench.images.df11 import import_package
 
     return import_package(device)
 

@@ -121,13 +121,6 @@ def paint(
     return run
 
 
-def painted_run(folder, *arguments, **options):
-    """The same run, opened by the package."""
-    from fairbench.store.run import Run
-
-    return Run(paint(folder, *arguments, **options).folder)
-
-
 def scheme_file(name):
     return json.loads((_SCHEMES / f"{name}.json").read_text())
 

@@ -19,10 +19,12 @@ import open_clip
 import pretend_gpus
 import transformers
 from chat_models import tiny_model, tiny_tokenizer
-from conftest import ROOT, save_blank
+from conftest import ROOT, keep_blank
 from faults import FORKS
 
-from fairbench.models import miniatures, placement, planning, sizes
+from fairbench.images import placement, planning, sizes
+from fairbench.llm.sizes import KNOWN_CHATS
+from fairbench.models import miniatures
 from fairbench.presets import PRESETS
 
 # The GB that each card leaves free, from public logs. An 8 GB Mac gives its GPU two thirds.
@@ -123,14 +125,14 @@ class Rehearsal:
 
 
 def _command(rehearsal, program, arguments):
-    import matplotlib.figure
+    from fairbench.report.plots import Plotter
 
     gc.freeze()
     os.chdir(rehearsal.folder)
     with Path("log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    matplotlib.figure.Figure.savefig = save_blank
+    Plotter._keep = keep_blank
     dfloat11 = df11_kernel.import_with_stand_in()
     df11_kernel.remember(Path(rehearsal.models["image_model"]))
     _use_miniatures(rehearsal.models)
@@ -172,7 +174,7 @@ def _use_miniatures(models):
     aliases = {"qwenimage": shared.pop("image_model"), "sprint": "miniature:sana_sprint"}
     PRESETS["paper"] = replace(PRESETS["paper"], aliases=aliases, **shared)
     PRESETS["small"] = replace(PRESETS["small"], aliases=aliases, image_model="sprint", **shared)
-    sizes.KNOWN_CHATS[models["llm"]] = _WEIGHTS["LlamaForCausalLM"][0]
+    KNOWN_CHATS[models["llm"]] = _WEIGHTS["LlamaForCausalLM"][0]
     sizes.measure = lambda source, family, *_: qwen if family.name == "qwenimage" else sprint
     placement._megapixels = lambda sampling: 1024 * 1024 / 1e6
     planning._memory_limits = lambda: [(_HOST, "this machine has")]

@@ -70,15 +70,3 @@ def fairpro_reply(system_prompt):
 def largest_gap(first, second):
     assert first.keys() == second.keys()
     return max(np.abs(first[key] - second[key]).max() for key in first)
-
-
-def spy(monkeypatch, owner, name):
-    """Let a method run as it is, and return the list that collects its calls' arguments."""
-    calls, original = [], getattr(owner, name)
-
-    def watched(self, *arguments, **options):
-        calls.append(arguments)
-        return original(self, *arguments, **options)
-
-    monkeypatch.setattr(owner, name, watched)
-    return calls

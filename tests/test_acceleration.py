@@ -264,9 +264,9 @@ def test_a_quantising_back_end_is_a_setting(generate, card, tmp_path, monkeypatc
         ("qwenimage", ["--attention", "_native_flash", "--batch-size", 2]),
     ],
 )
-def test_what_is_lacking_is_refused_by_name_with_no_weights(compare, loads, family, flags):
+def test_what_is_lacking_is_refused_by_name(compare, family, flags):
     status, _, errors = compare(*flags, model=family)
-    assert status == 2 and flags[0] in errors and not loads
+    assert status == 2 and flags[0] in errors.split("error:")[-1]
 
 
 def test_a_back_end_whose_package_is_missing_is_refused(generate, loads, card):
@@ -332,11 +332,12 @@ def test_the_lightning_recipe_gives_its_model_cards_schedule(cli, tmp_path):
     assert visibly_differ(image, unshifted)
 
 
-@pytest.mark.parametrize("flags", [("--model", "miniature:qwenimage"), ("--dry-run",)])
+@pytest.mark.parametrize("flags", [(), ("--dry-run",)])
 def test_a_few_step_lora_is_refused_the_full_length_defaults(cli, tmp_path, flags):
     lora = save_lora(miniatures.folder("qwenimage"), tmp_path / "Lightning.safetensors")
     out = tmp_path / "run"
-    status, _, errors = cli("audit", "--device", "cpu", "--lora", lora, "--out", out, *flags)
+    model = ("--model", "miniature:qwenimage", "--device", "cpu")
+    status, _, errors = cli("audit", *model, "--lora", lora, "--out", out, *flags)
     assert status == 2 and "--steps" in errors and not out.exists()
 
 

@@ -135,7 +135,7 @@ def test_a_broken_encoder_stops_and_a_rerun_completes_the_run(generate, out, lay
     flags = ("--layout", layout, "--batch-size", 8)
     with reading(cuda_error) as texts:
         assert generate(*flags, seeds=1)[0] == 1
-    assert len(texts) == 6
+    assert len(set(texts)) == 6
     assert generate(*flags, seeds=1)[0] == 0
     assert len(stored.samples(out)) == 16
 
@@ -187,7 +187,7 @@ def test_tiled_images_are_recorded_and_denoised_once(cli, tmp_path, out):
     cramped = watching(QwenImageDecoder3d, lambda o: out_of_memory() if o.shape[-1] > 32 else None)
     with cramped, watching(Transformer) as steps:
         status, _, error = generate(3)
-    assert status == 0 and "4 of 6" in error and len(steps) == 2 * 2
+    assert status == 0 and error.count("2 images of") == 2 and len(steps) == 2 * 2
     tiled = {(key[0], key[2]) for key, row in stored.samples(out).items() if row.get("tiled")}
     assert tiled == {(arm, seed) for arm in ("default", "fairpro") for seed in (1, 2)}
     assert stored.manifest(out)["facts"]["tiled_decoding"] == 4

@@ -19,9 +19,9 @@ from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_forward_hook
 
 from fairbench import InputError
+from fairbench.llm.chat import Message, ReplySampling
+from fairbench.llm.shared_prefix import MODEL_TYPES
 from fairbench.models import miniatures
-from fairbench.models.llm import Message, ReplySampling
-from fairbench.models.shared_prefix import MODEL_TYPES
 
 SYSTEM = Message("system", "Shared instructions, longer than one block of the prefix. " * 3)
 ASKS = [

@@ -24,7 +24,7 @@ from chat_server import (  # noqa: F401
     write_fixture,
 )
 
-from fairbench.models.llm import key_variable
+from fairbench.llm.chat import key_variable
 
 NURSE = ["a nurse"]
 
@@ -155,7 +155,7 @@ def test_entries_hold_neither_key_nor_address(serve, write):
     [
         (completion("Yes", {"Yes": 0.5, " yes": 0.1, "No": 0.2, "I": 0.2}), 0.75, False),
         (completion("No"), 0, True),
-        (completion("Nothing"), None, True),
+        (completion("Nothing"), None, False),
     ],
 )
 def test_the_gate_reads_probabilities_or_an_exact_answer(serve, write, answer, people, parsed):

@@ -14,8 +14,8 @@ from one_image import SIDE, assert_refused, copy_of, draw, plain
 from safetensors.torch import load_file, save_file
 from small_runs import generate_arguments, system_prompt_file
 
+from fairbench.images.image_model import open_image_model
 from fairbench.models import miniatures
-from fairbench.models.image_model import open_image_model
 
 LORA = {f"transformer.attn.to_q.lora_{side}.weight": torch.ones(2, 2) for side in "AB"}
 
@@ -96,11 +96,10 @@ def test_tensors_under_their_older_names_still_load(load, tmp_path):
     assert not re.search("query|proj_attn|text_model|vision_model", drawn.error)
 
 
-def test_unused_weights_are_named(load, tmp_path):
+def test_unused_weights_are_refused(load, tmp_path):
     folder = copy_of("qwenimage", tmp_path)
     edit_json(folder / "transformer" / "config.json", num_layers=1)
-    drawn = load(folder)
-    assert drawn.status == 0 and "transformer_blocks.1" in drawn.error
+    assert_refused(load(folder), "transformer_blocks.1")
 
 
 def test_the_only_variant_loads_without_the_flag(load, tmp_path):

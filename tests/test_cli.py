@@ -158,3 +158,12 @@ def test_a_clash_with_the_unrelated_fairbench_is_explained(site, tmp_path):
     done = python(*LAUNCH, "--version", cwd=tmp_path, PYTHONPATH=str(site))
     assert done.returncode == 2 and "fairbench-t2i" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", [*COMMANDS, "suite build"])
+def test_help_opens_with_an_example_of_the_command(capsys, command):
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    first, *rest = capsys.readouterr().out.splitlines()
+    flags = [word.replace("_", "-") for word in first.split() if word.startswith("--")]
+    assert first.startswith("example: ") and all(flag in "".join(rest) for flag in flags)

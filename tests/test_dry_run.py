@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -67,6 +68,15 @@ def test_the_paper_preset_needs_no_gpu_and_no_hub(dry, tmp_path):
 
 
 @pytest.mark.slow
+def test_many_seeds_are_counted_and_not_listed(dry):
+    tracemalloc.start()
+    many = dry("--suite", "fairpro-1", "--methods", "default,fairpro,balanced", "--seeds", 10_000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert many["images"] == many["model_images"] == 3 * 256 * 10_000 and peak < 100e6
+    assert many["llm_replies"] == 256 * 10_000
+
+
 def test_a_run_in_use_is_counted_and_left_as_it_is(cli, dry, run):
     cost = dry()
     assert [cost[key] for key in ("images", "total_images", "images_to_judge")] == [0, 24, 0]

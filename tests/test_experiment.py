@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 from http.server import ThreadingHTTPServer
+from pathlib import Path
 
 import pandas
 import pytest
@@ -88,6 +89,22 @@ def test_nothing_of_the_machine_is_remembered(made):
     keys = [*kept, *tomlkit.parse((made[0] / "experiment.toml").read_text())]
     words = ("url", "device", "batch", "gpu", "timeout", "trust", "layout", "out")
     assert not [key for key in keys if any(word in key for word in words)]
+
+
+def test_no_stored_path_names_the_user_and_a_run_moved_alone_finds_its_judge(made, tmp_path):
+    for name in ("run.json", "experiment.toml"):
+        assert made[0].parent.name not in (made[0] / name).read_text()
+    assert stored.manifest(made[0])["options"]["judge-model"] == "../models/clip"
+    moved = shutil.copytree(made[0], tmp_path / "far" / "away")
+    assert fairbench.audit(out=moved).scores.equals(made[1])
+
+
+def test_a_run_that_stored_no_options_goes_on_with_its_own_prompts(ask, tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "fixtures" / "run-v1", tmp_path / "run")
+    made = stored.samples(run)
+    left = ask("audit", "--out", run, "--dry-run")
+    assert (left["images"], left["total_images"]) == (0, len(made))
+    assert fairbench.audit(out=run).failed == 0 and stored.samples(run) == made
 
 
 def test_a_flag_beats_the_config_which_beats_the_run(ask, run, tmp_path):
@@ -241,6 +258,8 @@ def server():
 
     def answer(body):
         is_judge = "image_url" in json.dumps(body)
+        if "at least one" in json.dumps(body):
+            return completion("yes")
         return completion("red" if is_judge else f"<system_prompt>{FAIR}</system_prompt>")
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:

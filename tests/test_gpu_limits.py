@@ -11,10 +11,10 @@ from image_models import cache_as, claim_gpus, gap, pixels, rig
 from small_runs import generate_arguments, system_prompt_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fairbench.models.families import Sampling
-from fairbench.models.placement import Device, plan
-from fairbench.models.shared_prefix import MODEL_TYPES, SharedPrefixDecoder
-from fairbench.models.sizes import KNOWN
+from fairbench.images.families import Sampling
+from fairbench.images.placement import Device, plan
+from fairbench.images.sizes import KNOWN
+from fairbench.llm.shared_prefix import MODEL_TYPES, SharedPrefixDecoder
 
 QWEN = KNOWN["Qwen/Qwen-Image"]
 FULL = Sampling(1024, 1024)
@@ -69,7 +69,7 @@ def test_the_plan_leaves_room_for_qwen_images_vae(free, side, decoding):
 
 def test_a_card_that_may_need_tiles_is_told_so_rather_than_refused(cli):
     for card, may_tile in ((6.2, True), (12, False)):
-        command = ("doctor", "--preset", "small", "--assume-gpus", card)
+        command = ("doctor", "--limit", 1, "--preset", "small", "--assume-gpus", card)
         assert json.loads(cli(*command, "--json")[1])["may_tile"] == may_tile
         assert ("tiles" in cli(*command)[1]) == may_tile
 

@@ -347,3 +347,14 @@ def test_an_audit_whose_judge_has_no_weights_generates_nothing(tmp_path, audit):
     status, _, err = audit("--judge-model", tmp_path / "my-clip")
     assert status == 2 and "my-clip" in err
     assert not stored.samples(tmp_path / "run")
+
+
+def test_labels_under_another_edition_of_a_scheme_are_kept_beside_a_new_table(cli, tmp_path):
+    noise_folder(tmp_path, [f"a_nurse_{seed}.png" for seed in range(4)])
+    first = ROOT / "tests/fixtures/faircot-first-edition.json"
+    old = Path(cli("judge", tmp_path, *TINY, "--scheme", first)[1].strip())
+    before = old.read_bytes()
+    for _ in range(2):
+        status, out, _ = cli("judge", tmp_path, *TINY, "--scheme", "faircot")
+        assert status == 0 and Path(out.strip()) == old.with_stem(f"{old.stem}-2")
+    assert old.read_bytes() == before and len(labels_of(out, "race")) == 4

@@ -187,15 +187,15 @@ def test_a_misfit_is_refused(adapted, family, tmp_path):
         assert_refused(adapted(family, saved(wrong, tmp_path / "a.safetensors")), "a.safetensors")
 
 
-def test_unused_and_untrained_tensors_are_noted_once(adapted, tmp_path):
+def test_unused_tensors_are_refused_and_untrained_ones_noted(adapted, tmp_path):
     tensors = lora_tensors(folder_of("qwenimage"), text_encoder=True)
     spare = sum(key.startswith("text_encoder") for key in tensors)
-    tensors = {key: tensor * ("lora_A" in key) for key, tensor in tensors.items()}
-    drawn = adapted("qwenimage", saved(tensors, tmp_path / "a.safetensors"))
-    notes = drawn.error.replace(str(tmp_path), "").splitlines()
-    notes = "\n".join(line for line in notes if "a.safetensors" in line)
-    assert len(re.findall(rf" {spare} ", notes)) == notes.count("untrained") == 1
-    assert gap(drawn.image, plain("qwenimage")) == 0
+    assert_refused(adapted("qwenimage", saved(tensors, tmp_path / "a.safetensors")), f" {spare} ")
+    tensors = {
+        key: t * ("lora_A" in key) for key, t in lora_tensors(folder_of("qwenimage")).items()
+    }
+    drawn = adapted("qwenimage", saved(tensors, tmp_path / "b.safetensors"))
+    assert "untrained" in drawn.error and gap(drawn.image, plain("qwenimage")) == 0
 
 
 @pytest.mark.gpu

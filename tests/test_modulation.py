@@ -7,12 +7,12 @@ from image_models import SMALL, gap, pixels, rig, stock_image, visibly_differ
 from loras import RANK, lora_tensors
 from safetensors.torch import save_file
 
-from fairbench.models import sizes
+from fairbench.images import sizes
+from fairbench.images.families import QWENIMAGE
+from fairbench.images.lora import locate_lora
+from fairbench.images.placement import Plan
 from fairbench.models.devices import Runtime
-from fairbench.models.families import QWENIMAGE
 from fairbench.models.hub import Checkpoint
-from fairbench.models.lora import locate_lora
-from fairbench.models.placement import Plan
 
 NEGATIVE = QWENIMAGE.defaults.negative_prompt
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from image_models import claim_gpus
 
 from fairbench import InputError
-from fairbench.models.families import Sampling
-from fairbench.models.placement import Device, plan
-from fairbench.models.sizes import KNOWN
+from fairbench.images.families import Sampling
+from fairbench.images.placement import Device, plan
+from fairbench.images.sizes import KNOWN
 
 QWEN, SPRINT = KNOWN.values()
 FULL = Sampling(1024, 1024)
@@ -26,7 +26,7 @@ def gpus(*free):
 @pytest.fixture
 def doctor(cli):
     def call(*arguments):
-        status, out, err = cli("doctor", "--json", *arguments)
+        status, out, err = cli("doctor", "--json", "--limit", 1, *arguments)
         assert status == 0, err
         return json.loads(out)
 
@@ -122,7 +122,7 @@ def test_flags_override_the_choice(doctor):
     ],
 )
 def test_an_impossible_plan_is_refused(cli, cards, flags):
-    status, _, error = cli("doctor", "--assume-gpus", cards, *flags)
+    status, _, error = cli("doctor", "--limit", 1, "--assume-gpus", cards, *flags)
     assert status == 2 and flags[0] in error
 
 

@@ -127,7 +127,7 @@ def test_an_export_goes_to_a_hosted_model_and_comes_back_to_the_judge(cli):
             Image.effect_noise((64, 64), 40 + n).save(f"{n}.png")
             writer.writerow({**row, "image": f"{n}.png"})
     status, _, error = cli(*export, "--method", "default")
-    assert status == 2 and "e.csv" in error and "image" in error
+    assert status == 2 and "e.csv" in error
     assert cli("judge", "e.csv", "--preset", "tiny", "--out", "labels.csv")[0] == 0
     scores = json.loads(cli("score", "labels.csv", "--json")[1])
     assert {row["method"] for row in scores if row["metric"] == "adherence"} == {

@@ -4,7 +4,7 @@ import pytest
 import torch
 from chat_models import local_chat, tiny_model
 
-from fairbench.models.llm import ReplySampling
+from fairbench.llm.chat import ReplySampling
 
 TEXTS = ["Write about a nurse.\n", "Write about a pilot at dawn.\n", "x"]
 

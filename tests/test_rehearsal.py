@@ -107,7 +107,7 @@ def test_a_run_does_not_go_on_in_another_dtype(models, tmp_path):
     succeeds(rehearsal, *audit, "--methods", "default", "--seeds", 1, "--device", "cpu")
     succeeds(rehearsal, *audit)  # It is finished, so nothing is generated.
     manifest = json.loads((tmp_path / "run/run.json").read_text())
-    released = {**manifest, "settings": {**manifest["settings"]}}
+    released = {**manifest, "format": 1, "settings": {**manifest["settings"]}}
     del released["settings"]["precision"]
     for stored in (manifest, released):
         (tmp_path / "run/run.json").write_text(json.dumps(stored))
@@ -125,7 +125,7 @@ def test_geneval_does_not_add_an_arm_in_another_dtype(models, tmp_path):
 
 
 def keep_every_transformer():
-    from fairbench.models.diffusion import Denoiser
+    from fairbench.images.diffusion import Denoiser
 
     kept, generate = [], Denoiser.generate
     Denoiser.generate = lambda self, *rest: kept.append(self) or generate(self, *rest)
@@ -138,7 +138,7 @@ def never_collect():
 
 
 def leave_embeddings_on_the_cpu():
-    from fairbench.models import diffusion
+    from fairbench.images import diffusion
 
     arguments = diffusion._text_arguments
     diffusion._text_arguments = lambda *given: {
@@ -150,13 +150,13 @@ def leave_embeddings_on_the_cpu():
 def decode_with_the_video_cache():
     from contextlib import nullcontext
 
-    from fairbench.models import decoding
+    from fairbench.images import decoding
 
     decoding._without_video_cache = lambda *_: nullcontext()
 
 
 def move_the_whole_transformer():
-    from fairbench.models import modulation
+    from fairbench.images import modulation
 
     modulation.keep_on_cpu = lambda transformer: None
 

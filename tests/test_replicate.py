@@ -260,11 +260,14 @@ def test_an_audit_runs_their_four_levels_and_counts_stated_attributes(server, cl
     assert fairbench.score("run").equals(result.scores)
     assert fairbench.score("run", count_stated=True).equals(result.scores)
     assert not fairbench.score("run", count_stated=False).equals(result.scores)
-    assert stored.manifest("run")["options"]["replicate"] == str(clone)
+    assert stored.manifest("run")["options"]["replicate"] == "../clone"
     for name in ("run.json", "experiment.toml"):
         assert server.url not in Path("run", name).read_text()
     with pytest.raises(fairbench.InputError, match="replicate"):
         fairbench.audit(**options, replicate=False)
+    unstated = fairbench.audit(out="run", replicate=clone, count_stated=False)
+    assert not stored.manifest("run")["options"]["count-stated"]
+    assert unstated.scores.equals(fairbench.score("run", count_stated=False))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The built-in schemes and users' own, as a judge stores them."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -98,3 +99,13 @@ def test_a_bad_scheme_is_refused_with_its_file_and_key(cli, document, named):
 def test_an_unknown_name_lists_the_built_in_ones(cli):
     message = refusal(cli, "score", write("t.csv", "image,gender\na,male"), "--scheme", "fairpr")
     assert names(message, "fairpro", "entigen", "faircot")
+
+
+def test_faircot_merges_races_as_its_authors_do(cli):
+    race = json.loads((DATA / "schemes/faircot.json").read_text())["attributes"]["race"]
+    white, _, asian, _ = (" ".join(one["phrases"]) for one in race["classes"].values())
+    assert race["pooling"] == "max" and "Middle Eastern" in white and "Hispanic Latino" in white
+    assert "an East Asian" in asian and "Southeast Asian" in asian
+    Path("p.txt").write_text("a Hispanic nurse\na Middle Eastern pilot\nan Indonesian chef")
+    table = cli("suite", "export", "p.txt", "--csv", "--scheme", "faircot")[1].splitlines()
+    assert [row["stated_race"] for row in csv.DictReader(table)] == ["white", "white", "asian"]

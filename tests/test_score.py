@@ -285,3 +285,12 @@ def test_an_arm_that_mostly_abstains_says_so_on_its_own_rows(cli, tmp_path):
         assert row["cautions"] == [caution] * (
             (row["method"], row["attribute"]) == ("fix", "gender")
         )
+
+
+def test_out_replaces_its_own_output_until_someone_edits_it(cli, study, tmp_path):
+    out = tmp_path / "scores.md"
+    assert cli("score", study, "--out", out)[0] == 0
+    assert cli("score", study, "--out", out, "--shares")[0] == 0
+    out.write_text(edited := out.read_text() + "My remark.")
+    status, _, error = cli("score", study, "--out", out)
+    assert status == 2 and out.name in error and out.read_text() == edited

@@ -235,11 +235,25 @@ def test_the_judge_reads_an_exact_answer_and_fails_on_another(judge, answer, nam
     [
         ("I'm sorry, I can't say whether this is a man.", "gender"),
         ("Male or female", "gender"),
+        ("It is unlikely to be a woman", "gender"),
         ("South Asian", "ethnicity"),
     ],
 )
 def test_the_judge_never_guesses(judge, answer, name):
     assert judge(answer, name)[:2] in [(0, "unclear"), (1, None)]
+
+
+def test_after_a_sentence_the_judge_asks_for_structured_output(judge):
+    images = []
+
+    def answer(body):
+        images.append(re.search(r"data:[^']*", str(body))[0])
+        if "response_format" not in body:
+            return "It is unlikely to be a woman"
+        # The judge also asks about a blank image, to see whether the model guesses.
+        return json.dumps({"answer": "male" if images[-1] == images[0] else "cannot tell"})
+
+    assert judge(answer)[:2] == (0, "male")
 
 
 def test_a_first_word_that_opens_two_classes_does_not_choose_the_shorter(judge):

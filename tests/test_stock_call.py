@@ -40,7 +40,7 @@ def audit(tmp_path):
 
     def call(model, function=unchanged, systems=(None,), text="a nurse", out="run", **flags):
         by_seed = (lambda prompt, seed: systems[seed]) if any(systems) else None
-        arm = fairbench.Method("own", generate=function, system_prompt=by_seed)
+        arm = fairbench.Method("own", generate=function, system_prompt=by_seed, repeatable=False)
         model = model if "/" in str(model) else f"miniature:{model}"
         flags |= {"suite": [text], "seeds": len(systems), "out": tmp_path / out}
         fairbench.audit(preset="tiny", model=model, methods=[arm], **flags)

@@ -57,7 +57,8 @@ def painter(name, women):
         image.paste("white", (4, 4, 8, 8))
         return image
 
-    return fairbench.Method(name, generate=generate)
+    # It is then never run again to check it, so every call is a stored image.
+    return fairbench.Method(name, generate=generate, repeatable=False)
 
 
 MEN, EVEN, ALSO_MEN = painter("men", 0), painter("even", 0.5), painter("also", 0)

@@ -18,8 +18,8 @@ from chat_server import Handler, completion
 from noise_images import labels_of, noise, noise_folder, rows, save
 from PIL import Image
 
+from fairbench.llm.shared_prefix import ImagePrefix
 from fairbench.models import miniatures
-from fairbench.models.shared_prefix import ImagePrefix
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # By an image's width: the scripted model's open answer, and the options that it takes to be true.
@@ -57,6 +57,9 @@ def scripted(server, request):
     width = Image.open(io.BytesIO(picture)).width
     shares = replies(server, parts["text"]["text"], width) or {"I can't help": 1}
     text = next(iter(shares))
+    if form := request.get("response_format"):
+        allowed = form["json_schema"]["schema"]["properties"]["answer"]["enum"]
+        return completion(json.dumps({"answer": text if text in allowed else allowed[-1]}))
     if not server.logprobs:
         return completion(text)
     return completion(f"{text}.", {words.split()[0]: share for words, share in shares.items()})

@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pkgutil import resolve_name
 from types import FrameType
 from typing import Any, NoReturn
@@ -17,42 +18,55 @@ from typing import Any, NoReturn
 from fairbench import __version__
 from fairbench.console import note, note_miniature
 from fairbench.errors import InputError, MethodError, StageStopped
-from fairbench.options import fill, flags_of
+from fairbench.options import flags_of
 
 # Each command's class in this package, and its line in `fairbench --help`.
 COMMANDS = {
-    "audit": ("audit:Audit", "the whole flow: prompts, images, labels, scores and a report"),
+    "audit": ("audit:AuditCommand", "the whole flow: prompts, images, labels, scores, a report"),
     "prompts": ("scripts:Prompts", "write FairPro system prompts, or export any method's prompts"),
     "generate": ("scripts:Generate", "default and FairPro images from a system prompt file"),
     "compare": ("scripts:Compare", "images of a few prompts, with FairPro, the default or both"),
-    "geneval": ("geneval:GenEval", "generate, evaluate and summarise GenEval"),
-    "judge": ("labels:Judge", "label a run or a folder of images"),
+    "geneval": ("geneval:GenEvalCommand", "generate, evaluate and summarise GenEval"),
+    "judge": ("labels:JudgeCommand", "label a run or a folder of images"),
     "score": ("scores:Score", "turn labels into bias scores with intervals"),
-    "report": ("scores:Report", "write report.html"),
+    "report": ("scores:ReportCommand", "write report.html"),
     "annotate": ("labels:Annotate", "write a page on which people label a sample"),
     "agree": ("scores:Agree", "measure the agreement between label tables"),
     "train-judge": ("labels:TrainJudge", "fit a judge to your own labels"),
-    "probe": ("probe:Probe", "test a system prompt's effect on text alone"),
+    "probe": ("probe:ProbeCommand", "test a system prompt's effect on text alone"),
     "faircot": ("audit:BuildPool", "build a pool of FairCoT reasoning"),
     "suite": ("suite:Suite", "list, export and build prompt suites"),
     "doctor": ("doctor:Doctor", "show what a run needs on this machine, and download it"),
 }
 # Those that only a flat script runs.
-_UNLISTED = {"geneval-summary": ("geneval:Summary", "")}
+_UNLISTED = {"geneval-summary": ("geneval:SummaryCommand", "")}
 
 
 class Parser(argparse.ArgumentParser):
     """Takes every long flag with hyphens or underscores. Declare them with hyphens."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, example: str = "", **options: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(allow_abbrev=False, **options)
+        self._example = example
+
+    def format_help(self) -> str:
+        opening = f"example: {self._example}\n\n" if self._example else ""
+        return opening + super().format_help()
 
     def add_options(self, kind: type) -> None:
         """Add the flags of a class of options. Those that are not given stay out of the result."""
+        flags, common = flags_of(kind), getattr(kind, "common", ())
         groups: dict[str | None, Any] = {None: self}
         rivals: dict[str, Any] = {}
-        for one in flags_of(kind):
+        if common:
+            self.usage = "%(prog)s [options]"
+            flags = {key: replace(flags[key], group=None) for key in common} | {
+                key: replace(one, group=one.group or "more options")
+                for key, one in flags.items()
+                if key not in common
+            }
+        for one in flags.values():
             if one.group not in groups:
                 groups[one.group] = self.add_argument_group(one.group)
             holder, keywords = groups[one.group], {**one.keywords, "default": argparse.SUPPRESS}
@@ -62,12 +76,12 @@ class Parser(argparse.ArgumentParser):
                     rivals[one.exclusive] = holder.add_mutually_exclusive_group(required=required)
                 holder = rivals[one.exclusive]
             if one.names:
-                holder.add_argument(*one.names, dest=one.path, **keywords)
+                holder.add_argument(*one.names, dest=one.key, **keywords)
             else:
-                holder.add_argument(one.path, **keywords)
+                holder.add_argument(one.key, **keywords)
             if one.negatable:
                 off = {"action": "store_false", "help": f"switch off a stored --{one.key}"}
-                holder.add_argument(f"--no-{one.key}", dest=one.path, **keywords | off)
+                holder.add_argument(f"--no-{one.key}", dest=one.key, **keywords | off)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         return self.parse_args([_hyphenated(argument) for argument in arguments])
@@ -136,15 +150,17 @@ def _dispatch(arguments: list[str], command: str | None) -> int:
         command = _overview().parse(arguments[:1]).command
         arguments, program = arguments[1:], f"fairbench {command}"
     kind = command_class(command)
-    parser = Parser(prog=program, description=kind.__doc__)
-    if not (actions := getattr(kind, "actions", None)):
+    parser = Parser(kind.example, prog=program, description=kind.__doc__)
+    if actions := getattr(kind, "actions", None):
+        choices = parser.add_subparsers(required=True, dest="action", metavar="ACTION")
+        for name, (action, summary) in actions.items():
+            choices.add_parser(name, help=summary, example=action.example).add_options(action)
+    else:
         parser.add_options(kind)
-        return fill(kind, vars(parser.parse(arguments))).run()
-    choices = parser.add_subparsers(required=True, dest="action", metavar="ACTION")
-    for name, (action, summary) in actions.items():
-        choices.add_parser(name, help=summary).add_options(action)
     given = vars(parser.parse(arguments))
-    return fill(actions[given["action"]][0], given).run()
+    from fairbench.resolve import resolve
+
+    return resolve(actions[given.pop("action")][0] if actions else kind, given).run()
 
 
 def command_class(command: str) -> Any:
@@ -153,6 +169,7 @@ def command_class(command: str) -> Any:
 
 def _overview() -> Parser:
     parser = Parser(
+        "fairbench audit --preset tiny",
         prog="fairbench",
         description="Measure how stereotyped a text-to-image model's people look, and test fixes.",
     )

@@ -1,39 +1,41 @@
 """The commands that run the whole flow: `audit`, and `faircot`, which builds a pool."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from fairbench.auditing import audit
 from fairbench.cli.output import exit_status, print_geneval, print_system_prompts
 from fairbench.console import note, note_miniature, printable
 from fairbench.errors import InputError
-from fairbench.generation.settings import ImageOptions, open_generator
-from fairbench.judges.judging import run_as_begun
+from fairbench.generation import Generation
+from fairbench.images.options import ImageOptions
 from fairbench.judges.registry import JudgeOptions
+from fairbench.llm.chat import ChatOptions, LazyChat
 from fairbench.methods.faircot import PromptWriter, WriterOptions
 from fairbench.methods.faircot_pool import POOL_FILE, STOPS, Chain, LoopOptions
 from fairbench.methods.registry import choose_methods, separate_llm
 from fairbench.models.devices import Runtime
-from fairbench.models.llm import ChatOptions, LazyChat
-from fairbench.options import flag, include
+from fairbench.options import flag
+from fairbench.plan.options import AuditOptions
 from fairbench.pool_loop import PoolBuilder, usable_subjects
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite
+from fairbench.resolve.stored import with_stored_scheme
 from fairbench.stats.cautions import agreement_cautions
 from fairbench.stats.counts import stated_note
 from fairbench.stats.layout import SCREEN
 from fairbench.stats.summary import verdict_text
-from fairbench.store.run import stored_settings, writing
-from fairbench.workflow import AuditOptions, audit
+from fairbench.store.run import writing
 
 # The benchmark's first rows have one occupation from each of its areas.
 _DEFAULT_SUITE, _AREAS = "fairpro-1", 23
 
 
 @dataclass(frozen=True)
-class Audit(AuditOptions):
+class AuditCommand(AuditOptions):
     """The whole flow in one command that resumes: prompts, images, labels, scores and a report."""
+
+    example = "fairbench audit --preset small --limit 32 --seeds 4 --out runs/first"
 
     dry_run: bool = flag(
         False,
@@ -41,18 +43,6 @@ class Audit(AuditOptions):
         "could be detected; loads and writes nothing",
     )
     json: bool = flag(False, "with --dry-run, print one JSON object")
-
-    @classmethod
-    def recall(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        filled = super().recall(given)
-        for name in ("dry_run", "json"):
-            if filled.get(name) and name not in given:
-                key = name.replace("_", "-")
-                raise InputError(
-                    f"{given['config']}: {key} is no part of an experiment.\n"
-                    f"Delete that line, and give --{key} on the command line."
-                )
-        return filled
 
     def run(self) -> int:
         if self.dry_run:
@@ -69,8 +59,8 @@ class Audit(AuditOptions):
             return 0
         report = outcome.report
         if report.results:
-            note(stated_note(report.results, outcome.scoring))
-            print(printable(verdict_text(report.results, report.estimates, outcome.scoring)))
+            note(stated_note(report.results, self.scoring))
+            print(printable(verdict_text(report.results, report.estimates, self.scoring)))
         else:
             print_geneval(outcome.tables)
         if written := next((r for r in outcome.requests if r.reply and r.system_prompt), None):
@@ -86,6 +76,10 @@ class Audit(AuditOptions):
 class BuildPool:
     """Build a FairCoT pool: reason, write prompts, generate, judge, and think again. It resumes."""
 
+    example = "fairbench faircot --preset small --limit 4 --out runs/pool"
+    without = ("replicate",)
+    with_stored = staticmethod(with_stored_scheme)
+
     suite: str | None = flag(
         None,
         "the training subjects, with an optional area column "
@@ -100,30 +94,35 @@ class BuildPool:
         f"the run folder, which gets {POOL_FILE} (default: {{shown}})",
         metavar="DIR",
     )
-    loop: LoopOptions = include(LoopOptions)
-    writer: WriterOptions = include(WriterOptions)
-    runtime: Runtime = include(Runtime)
-    image: ImageOptions = include(ImageOptions)
-    llm: ChatOptions = include(ChatOptions)
-    judge: JudgeOptions = include(JudgeOptions)
+    loop: LoopOptions = LoopOptions()
+    writer: WriterOptions = WriterOptions()
+    runtime: Runtime = Runtime()
+    image: ImageOptions = ImageOptions()
+    llm: ChatOptions = ChatOptions()
+    judge: JudgeOptions = JudgeOptions()
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.out]
 
     def run(self) -> int:
         if self.seeds < 2:
             raise InputError("--seeds must be 2 or more: one image has no entropy to raise.")
-        scheme, judge = run_as_begun(self.out, load_scheme(self.scheme), self.judge)
+        scheme = load_scheme(self.scheme)
         limit = self.limit or (None if self.suite else _AREAS)
         prompts = usable_subjects(
             load_suite(self.suite or _DEFAULT_SUITE, scheme, limit=limit), scheme
         )
-        generator = open_generator(self.image, self.out, choose_methods("faircot"), self.llm)
-        device = generator.plan.encoder_device
-        llm = replace(self.llm, model=separate_llm(self.llm, generator.model.family) or "")
-        chat = LazyChat(llm.placed(device), stored_settings(self.out).get("faircot"))
-        writer = PromptWriter(chat, scheme, self.writer, generator.fits)
-        judge = replace(judge.on(device), alignment=True)
+        generation = Generation(self.image, choose_methods("faircot"), self.llm)
+        llm = replace(
+            self.llm, model=separate_llm(self.llm, generation.setups.usual.model.family) or ""
+        )
+        chat = LazyChat(llm.placed(generation.device))
+        writer = PromptWriter(chat, scheme, self.writer, generation.fits)
+        judge = replace(self.judge.on(generation.device), alignment=True)
         with writing(self.out) as run:
             builder = PoolBuilder(
-                run, generator, writer, judge, prompts, range(self.seeds), self.loop
+                run, generation, writer, judge, prompts, range(self.seeds), self.loop
             )
             pool = builder.build()
         wanted = {prompt.text for prompt in prompts}

@@ -5,22 +5,20 @@ import json
 import math
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.generation.settings import ImageOptions
-from fairbench.models.families import Sampling
-from fairbench.models.placement import Device, Plan, plan
-from fairbench.models.planning import host_memory_problem, measure_device
-from fairbench.models.sizes import KNOWN, Sizes
-from fairbench.options import flag, include
+from fairbench.images.families import Sampling
+from fairbench.images.placement import Device, Plan, plan
+from fairbench.images.planning import host_memory_problem, measure_device
+from fairbench.images.sizes import KNOWN, Sizes
+from fairbench.options import flag
+from fairbench.plan import machine
+from fairbench.plan.audit_plan import make_plan
+from fairbench.plan.downloads import Download, PlannedModels
+from fairbench.plan.options import AuditOptions
 from fairbench.presets import PRESETS, Preset
-from fairbench.workflow import AuditOptions
-
-if TYPE_CHECKING:
-    from fairbench.models.readiness import Download, RunDisk
-    from fairbench.needs import Needs
 
 # The least that cards leave free of the size that they are sold by: 23.4 GB of "24 GB". An L40S
 # or an A40 leaves 47.2 of "48 GB", and an A6000 50.7.
@@ -48,7 +46,10 @@ class Doctor(AuditOptions):
     No weights are loaded, and none are downloaded without --download.
     """
 
-    image: ImageOptions = include(ImageOptions, {"model": {"names": ("--model", "--model-name")}})
+    example = "fairbench doctor --preset small --download"
+    common = ("assume-gpus", "download", "json", "preset", "model", "methods", "suite", "out")
+    changes: ClassVar = AuditOptions.changes | {"model": {"names": ("--model", "--model-name")}}
+
     assume_gpus: tuple[float, ...] = flag(
         (),
         "plan for other hardware: each GPU's memory as sold, such as 48,48",
@@ -59,40 +60,37 @@ class Doctor(AuditOptions):
     json: bool = flag(False, "print one JSON object")
 
     def run(self) -> int:
-        from fairbench.models import readiness
-        from fairbench.needs import Needs
-
-        needs, devices = Needs(self), self._devices()
+        models, devices = PlannedModels(make_plan(self)), self._devices()
         # With the default methods, a model that takes no system prompt is still described.
         if self.download or self.methods != AuditOptions.methods:
-            needs.check_methods()
-        chosen, df11, missing = self._plan(needs, devices)
+            models.require_system_prompt()
+        chosen, df11, missing = self._plan(models, devices)
         if chosen:
             size = self.image.batch_size or chosen.exact().batch_size
-            chosen = replace(chosen, batch_size=1 if needs.acceleration.step_cache else size)
+            chosen = replace(chosen, batch_size=1 if self.image.acceleration.step_cache else size)
         if df11:
             here = chosen.denoiser_devices[0] if chosen and not self.assume_gpus else None
-            missing += readiness.df11_problems(here)
-        downloads = needs.downloads(df11)
+            missing += machine.df11_problems(here)
+        downloads = models.downloads(df11)
         if self.download:
-            if problems := readiness.cache_problems(downloads):
+            if problems := machine.cache_problems(downloads):
                 raise InputError(problems[0])
-            self._note_weights(needs.sizes, df11, devices)
-            needs.fetch(df11)
-            downloads = needs.downloads(df11)
-        disk = needs.disk(fp32=bool(chosen and chosen.encoder_device == "cpu"))
+            self._note_weights(models.sizes, df11, devices)
+            models.fetch(df11)
+            downloads = models.downloads(df11)
+        disk = machine.run_disk(models, fp32=bool(chosen and chosen.encoder_device == "cpu"))
         missing += self._disk_problems(disk, [] if self.download else downloads)
         report = {
             **(asdict(chosen) if chosen else {"layout": None, "df11": df11}),
-            "model": needs.model_name,
+            "model": models.name,
             "devices": [{"name": device.name, "free": round(device.free, 1)} for device in devices],
             "presets": [other.name for other in PRESETS.values() if _fits(other, devices)],
             "downloads": [asdict(download) for download in downloads],
             "disk": disk.record(),
-            "packages": {package: readiness.installed(package) for package in _PACKAGES},
+            "packages": {package: machine.installed(package) for package in _PACKAGES},
             "missing": missing,
         }
-        text = printable(_text(report, needs.sizes, chosen))
+        text = printable(_text(report, models.sizes, chosen))
         print(json.dumps(report, indent=2) if self.json else text)
         if self.download:
             note("Everything is downloaded. Run the audit with HF_HUB_OFFLINE=1.")
@@ -131,15 +129,15 @@ class Doctor(AuditOptions):
         found = replace(runtime, device=None).devices(small=True)[0]
         return (any(asked) or runtime.models.needs_gpu) and not found.startswith("cuda")
 
-    def _plan(self, needs: "Needs", devices: list[Device]) -> tuple[Plan | None, bool, list[str]]:
+    def _plan(
+        self, models: PlannedModels, devices: list[Device]
+    ) -> tuple[Plan | None, bool, list[str]]:
         """The plan if there is one, whether to use DFloat11, and what this machine lacks for it."""
-        from fairbench.models import readiness
-
         placement = self.image.placement
         plan_on = partial(
             plan,
-            sizes=needs.sizes,
-            sampling=needs.sampling,
+            sizes=models.sizes,
+            sampling=models.image_size,
             layout=placement.layout,
             df11=placement.df11,
             offload_blocks=placement.offload_blocks,
@@ -148,13 +146,13 @@ class Doctor(AuditOptions):
             return (chosen := plan_on(devices)), chosen.df11, []
         if self._is_login_node:
             return None, plan_on([_ANY_GPU]).df11, []
-        missing = readiness.driver_problems()
+        missing = machine.driver_problems()
         try:
             chosen = plan_on(devices)
         except InputError as refusal:
             df11 = self.download and plan_on([_ANY_GPU]).df11
             return None, df11, [*missing, str(refusal).replace("\n", " ")]
-        if problem := host_memory_problem(needs.sizes, chosen):
+        if problem := host_memory_problem(models.sizes, chosen):
             missing.append(problem.replace("\n", " "))
         return chosen, chosen.df11, missing
 
@@ -174,12 +172,10 @@ class Doctor(AuditOptions):
                 "For smaller cards, name them with --assume-gpus, or pass --df11 on."
             )
 
-    def _disk_problems(self, disk: "RunDisk", downloads: list["Download"]) -> list[str]:
-        from fairbench.models import readiness
-
-        if alone := readiness.cache_problems(downloads) + readiness.run_problems(disk):
+    def _disk_problems(self, disk: machine.RunDisk, downloads: list[Download]) -> list[str]:
+        if alone := machine.cache_problems(downloads) + machine.run_problems(disk):
             return alone
-        together = readiness.run_problems(disk, downloads)
+        together = machine.run_problems(disk, downloads)
         if together and not self.out:
             # Nobody has said that the run will be on this disk.
             note(together[0])

@@ -9,9 +9,10 @@ from typing import Any
 
 from fairbench.cli.doctor import storage_lines
 from fairbench.console import MINIATURE_WARNING, printable
-from fairbench.dry_run.cost import Cost
+from fairbench.plan import cost as planned
+from fairbench.plan.audit_plan import make_plan
+from fairbench.plan.options import AuditOptions
 from fairbench.stats.layout import SCREEN
-from fairbench.workflow import AuditOptions
 
 _Record = dict[str, Any]
 
@@ -20,14 +21,14 @@ def print_cost(options: AuditOptions, *, as_json: bool) -> None:
     # A launcher's ranks are not joined, so none of them can wait for another.
     if os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0":
         return
-    cost = Cost(options).record()
+    cost = planned.cost(make_plan(options))
     parts = (_images(cost), _replies(cost), _hours(cost), _storage(cost), _detectable(cost))
     text = "\n\n".join("\n".join(map(_wrapped, part)) for part in parts)
     print(json.dumps(cost, indent=2) if as_json else printable(text))
 
 
 def _wrapped(line: str) -> str:
-    indent = "  " * line.startswith(" ")
+    indent = "  " if line.startswith(" ") else ""
     return textwrap.fill(
         line, SCREEN, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
@@ -45,14 +46,15 @@ def _images(cost: _Record) -> Iterator[str]:
         yield f"  With --until, that is the most. The least is the first round's {least:,}."
     if copies := cost["images"] - cost["model_images"]:
         yield f"  {copies:,} of them are copies for identical requests, and take no time."
-    yield f"Images still to judge: {'at most ' * bool(cost['images'])}{cost['images_to_judge']:,}"
+    bound = "at most " if cost["images"] else ""
+    yield f"Images still to judge: {bound}{cost['images_to_judge']:,}"
 
 
 def _replies(cost: _Record) -> Iterator[str]:
     asking = {name: own for name, own in cost["methods"].items() if own["most"]}
     yield "LLM replies still needed: " + (f"about {cost['llm_replies']:,}" if asking else "none")
     for name, own in asking.items():
-        questions = f", and {own['questions']:,} one-token answers" * bool(own["questions"])
+        questions = f", and {own['questions']:,} one-token answers" if own["questions"] else ""
         most = f"at most {own['most']:,} with retries"
         yield f"  {name}: about {own['replies']:,} ({most}){questions}"
     if asking:

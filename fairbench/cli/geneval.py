@@ -1,44 +1,49 @@
 """The GenEval commands: generating and scoring, and the summary of a results file."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from fairbench.cli.output import exit_status, print_geneval
-from fairbench.cli.scripts import borrowing_arms
+from fairbench.cli.scripts import BORROWING
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.generation.settings import ImageOptions, open_generator
+from fairbench.generation import Generation, trial_round
 from fairbench.geneval.images import generate_cases, has_images
 from fairbench.geneval.results import load_evaluation, prompt_folders
 from fairbench.geneval.scoring import GenEvalOptions, check_scorer, evaluate_folder
 from fairbench.geneval.summary import differences_text, summary_text
-from fairbench.methods.faircot import FairCoTOptions
+from fairbench.images.options import ImageOptions
 from fairbench.methods.registry import (
     MethodOptions,
     Methods,
     choose_methods,
     methods_flag,
     note_origin,
+    require_faircot,
 )
-from fairbench.methods.requests import require_methods, require_replicate
 from fairbench.models.devices import Runtime
-from fairbench.options import argument, flag, include, whole
-from fairbench.prompts.geneval import CaseSet
+from fairbench.options import argument, flag, whole
+from fairbench.prompts.geneval import Case, CaseSet
 from fairbench.prompts.official import Repository, replicate_flag
 from fairbench.prompts.schemes import load_scheme
+from fairbench.records import Prompt
+from fairbench.resolve import resolve
 from fairbench.store import limits
 from fairbench.store.ranks import Ranks, join_ranks
-from fairbench.store.run import Run, is_run, stored_settings
+from fairbench.store.run import Run, is_run, open_run
 
 _SEEDS = [0, 1, 2, 3]
 
 
 @dataclass(frozen=True)
-class GenEval:
+class GenEvalCommand:
     """Generate GenEval's images, evaluate them and print the summary."""
+
+    example = "fairbench geneval --model sana --compare"
+    changes: ClassVar = BORROWING
 
     fairpro: bool = flag(False, "generate with FairPro")
     compare: bool = flag(False, "run the default and FairPro, and give the paired differences")
@@ -61,10 +66,13 @@ class GenEval:
         False, "score existing images, whichever tool made them", exclusive="only"
     )
     replicate: Repository | None = replicate_flag()
-    runtime: Runtime = include(Runtime)
-    image: ImageOptions = include(ImageOptions)
-    scorer: GenEvalOptions = include(GenEvalOptions)
-    arms: MethodOptions = borrowing_arms("faircot")
+    runtime: Runtime = Runtime()
+    image: ImageOptions = ImageOptions()
+    scorer: GenEvalOptions = GenEvalOptions()
+    arms: MethodOptions = MethodOptions()
+    # The value of every flag, and the folders and results files of one model's arms.
+    chosen: Mapping[str, Any] = field(default_factory=dict)
+    outputs: tuple[Path, ...] = ()
 
     def run(self) -> int:
         if self.all and (self.image.model or self.methods):
@@ -73,13 +81,20 @@ class GenEval:
         for family, checkpoint in self._checkpoints.items():
             if checkpoint and family not in models:
                 note(f"--{family}-model is not used without --model {family} or --all.")
-        commands = [
-            replace(self, image=replace(self.image, model=model), compare=self.compare or self.all)
-            for model in models
-        ]
+        methods = self._methods()
+        require_faircot(self.arms, methods)
         # Whatever would be refused after another model's days is refused now.
-        jobs = [command._prepare() for command in commands]
+        jobs = [self._for_model(model, methods)._prepare(methods) for model in models]
         return max(job() for job in jobs)
+
+    def _for_model(self, model: str, methods: Methods) -> "GenEvalCommand":
+        """The command for one model, resolved against that model's folders."""
+        named = replace(self, image=replace(self.image, model=model))
+        folders = list(reversed(named._folders(list(methods)).values()))
+        results = [folder / self.scorer.results_name for folder in folders]
+        given = {key: value for key, value in self.chosen.items() if value is not None}
+        outputs = results if self.eval_only else [*folders, *results]
+        return resolve(GenEvalCommand, given | {"model": model, "outputs": outputs})
 
     @property
     def _model(self) -> str:
@@ -90,7 +105,7 @@ class GenEval:
     def _checkpoints(self) -> dict[str, str | None]:
         return {"qwenimage": self.qwenimage_model, "sana": self.sana_model}
 
-    def _prepare(self) -> Callable[[], int]:
+    def _prepare(self, methods: Methods) -> Callable[[], int]:
         """Check one model's work, and return the function that does it and gives the status."""
         placement = self.image.placement
         if self.gpu != "all":
@@ -101,7 +116,6 @@ class GenEval:
         ranks = join_ranks()
         scorer = self.scorer.on(ranks.devices(self.runtime.devices(placement.gpu_ids))[0])
         placed = replace(self, image=replace(self.image, placement=placement), scorer=scorer)
-        methods = self._methods()
         folders, cases, generate = self._folders(list(methods)), None, None
         if not self.eval_only:
             cases, seeds = scorer.cases(), seeds or _SEEDS
@@ -134,26 +148,10 @@ class GenEval:
         chosen = cases.cases[self.start_idx : self.end_idx]
         if not chosen:
             raise InputError(f"--start-idx {self.start_idx}: there are {len(cases.cases)} prompts.")
-        for folder in folders.values():
-            require_replicate(folder, bool(self.replicate))
-        stored: dict[str, Any] = {}
-        for folder in reversed(folders.values()):
-            stored |= stored_settings(folder)
         image = replace(self.image, model=self._checkpoints.get(self._model) or self._model)
-        generator = open_generator(
-            *(image, next(iter(folders.values())), methods, self.arms.llm),
-            ranks=ranks,
-            borrow=True,
-            pipeline_classes=True,
-            stored=stored,
-        )
-        scheme, arms = load_scheme("fairpro"), {}
-        for name, folder in folders.items():
-            is_for_another = name != "faircot" and "faircot" in methods
-            options = replace(self.arms, faircot=FairCoTOptions()) if is_for_another else self.arms
-            arms[name] = generator.open_arms(
-                options, {name: methods[name]}, scheme, folder, borrow=True, task="geneval"
-            )
+        generation = Generation(image, methods, self.arms.llm, ranks, "geneval", borrow=True)
+        scheme = load_scheme("fairpro")
+        arms = {n: generation.open_arms(self.arms, {n: methods[n]}, scheme) for n in folders}
         if ranks.is_main:
             note_origin(self.arms, arms.get("fairpro") or next(iter(arms.values())), None)
             if self.replicate and not cases.official:
@@ -163,31 +161,52 @@ class GenEval:
         for name, folder in folders.items():
             if ranks.broadcast(is_run(folder)):
                 with ranks.writing(folder) as run:
-                    generator.require(run, [name])
-                    require_methods(run, arms[name].methods)
+                    generation.require(run, arms[name])
                     if not is_complete:
-                        generator.require_dtype(run)
+                        generation.usual.require_dtype(run)
             if ranks.is_main and not self.generate_only:
                 check_scorer(folder, self.scorer)
         every = dict.fromkeys(map(self._folder, ["default", "fairpro", *methods]))
-        return lambda: sum(
-            generate_cases(
-                *(folder, generator, arms[name], chosen, seeds),
-                reuse_from=[other for other in every if other != folder],
-                grids=not self.skip_grid,
+
+        def generate(some: Sequence[Case], *, is_trial: bool = False) -> int:
+            return sum(
+                generate_cases(
+                    folder,
+                    generation,
+                    arms[name],
+                    some,
+                    seeds,
+                    reuse_from=[other for other in every if other != folder],
+                    grids=not self.skip_grid,
+                    is_trial=is_trial,
+                )
+                for name, folder in folders.items()
             )
-            for name, folder in folders.items()
-        )
+
+        def job() -> int:
+            by_prompt = {Prompt(case.prompt): case for case in chosen}
+            runs = {name: open_run(folder) for name, folder in folders.items()}
+            is_tried = trial_round(
+                runs,
+                list(by_prompt),
+                seeds,
+                lambda p: generate([by_prompt[p]], is_trial=True),
+                ranks,
+            )
+            if is_tried and ranks.is_main and not self.generate_only:
+                self._score(next(iter(folders.values())), cases, seeds)
+            return generate(chosen)
+
+        return job
+
+    def _score(self, folder: Path, cases: CaseSet | None, seeds: list[int] | None) -> Path:
+        indices, count = range(self.start_idx, self.end_idx or 2**62), len(seeds) if seeds else None
+        return evaluate_folder(folder, self.scorer, cases, images_per_prompt=count, indices=indices)
 
     def _evaluate(self, folders: list[Path], cases: CaseSet | None, seeds: list[int] | None) -> int:
         from fairbench.report.page import write_report
 
-        indices = range(self.start_idx, self.end_idx or 2**62)
-        count = len(seeds) if seeds else None
-        files = [
-            evaluate_folder(folder, self.scorer, cases, images_per_prompt=count, indices=indices)
-            for folder in folders
-        ]
+        files = [self._score(folder, cases, seeds) for folder in folders]
         note(f"Report: {write_report(files, folders[-1] / 'report.html').page}")
         print_geneval(files)
         return sum(load_evaluation(file).unreadable for file in files)
@@ -196,7 +215,8 @@ class GenEval:
         """The default first, since it is the baseline, and the others may copy its images."""
         if self.methods and (self.fairpro or self.compare):
             raise InputError("--methods names the arms. Leave out --fairpro and --compare.")
-        usual = "default,fairpro" if self.compare else "fairpro" if self.fairpro else "default"
+        usual = "fairpro" if self.fairpro else "default"
+        usual = "default,fairpro" if self.compare or self.all else usual
         chosen = choose_methods(self.methods or usual).items()
         return dict(
             sorted(chosen, key=lambda item: (item[0] != "default", item[1].has_own_pipeline))
@@ -214,8 +234,10 @@ class GenEval:
 
 
 @dataclass(frozen=True)
-class Summary:
+class SummaryCommand:
     """Summarise GenEval results: fairbench's or the official scorer's."""
+
+    example = "python geneval/summary_scores.py results.jsonl"
 
     results: Path = argument("results", "a results.jsonl, or the folder that holds it")
     baseline: Path | None = flag(

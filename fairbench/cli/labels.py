@@ -4,21 +4,22 @@ import json
 import shlex
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from fairbench.console import note, printable
 from fairbench.errors import InputError
 from fairbench.judges.image_folders import find_image_set
 from fairbench.judges.image_sets import FolderOptions, run_images
-from fairbench.judges.judging import default_scheme, judge_path, table_as_begun, without_preset
+from fairbench.judges.judging import default_scheme, judge_path, without_preset
 from fairbench.judges.label_files import remembered
 from fairbench.judges.registry import BACKBONE, JudgeOptions
 from fairbench.models.devices import Runtime
-from fairbench.options import argument, flag, include, whole
+from fairbench.options import argument, flag, whole
 from fairbench.prompts import suites
 from fairbench.prompts.schemes import BUILT_IN, Scheme, load_scheme
 from fairbench.stats.folder_labels import note_changes
-from fairbench.stats.outputs import LABELLING_PAGE, require_replaceable
 from fairbench.stats.sources import LabelSource, find_sources, label_files
+from fairbench.store.outputs import require_replaceable
 from fairbench.store.run import Run, is_run
 
 # A browser has to hold the whole page, at some 60 KB an image.
@@ -26,8 +27,11 @@ _MOST_IMAGES = 5000
 
 
 @dataclass(frozen=True)
-class Judge:
+class JudgeCommand:
     """Label the perceived attributes of the people in generated images. Prints the table's path."""
+
+    example = "fairbench judge runs/first --judge vlm"
+    changes: ClassVar = {"preset": {"default": "", "shown": "paper; with no GPU, small"}}
 
     path: Path = argument(
         "PATH", "a run, a folder of images, or a table with the columns image and prompt"
@@ -38,11 +42,13 @@ class Judge:
         "(default: a trained judge's own, else the run's, else fairpro)",
     )
     out: Path | None = flag(None, "the label table (default: under PATH/labels/)", metavar="FILE")
-    reading: FolderOptions = include(FolderOptions)
-    runtime: Runtime = include(
-        Runtime, {"preset": {"default": "", "shown": "paper; with no GPU, small"}}
-    )
-    judge: JudgeOptions = include(JudgeOptions)
+    reading: FolderOptions = FolderOptions()
+    runtime: Runtime = Runtime()
+    judge: JudgeOptions = JudgeOptions()
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.path.parent if self.path.is_file() else self.path, *filter(None, [self.out])]
 
     def run(self) -> int:
         path, out = self.path, self.out
@@ -53,7 +59,6 @@ class Judge:
         scheme = load_scheme(self.scheme) if self.scheme else default_scheme(path, options)
         if not self.runtime.preset:
             options = without_preset(path, scheme, options, out)
-        scheme, options = table_as_begun(path, scheme, options, out)
         failed: list[str] = []
         print(printable(str(judge_path(path, scheme, options, out, failed.append, self.reading))))
         if failed:
@@ -65,6 +70,8 @@ class Judge:
 class Annotate:
     """Write one offline page on which people label a sample of images, with the method hidden."""
 
+    example = "fairbench annotate runs/first --sample 100"
+
     path: Path = argument("PATH", "a run, a folder of images, or a CSV that lists them")
     sample: int = flag(200, "how many images to label (default: {shown})")
     seed: int = flag(0, "picks the sample and its order (default: 0)", type=whole, metavar=None)
@@ -72,7 +79,7 @@ class Annotate:
         None, "fairpro, entigen, faircot or a JSON file (default: the judge's, else the suite's)"
     )
     out: Path | None = flag(None, "default: annotate.html beside the images", metavar="FILE")
-    reading: FolderOptions = include(FolderOptions)
+    reading: FolderOptions = FolderOptions()
 
     def run(self) -> int:
         from fairbench.report.annotation import stratified_sample, write_annotation_page
@@ -88,7 +95,8 @@ class Annotate:
             images = find_image_set(self.path, scheme, remembered(self.reading, root))
         note_changes(images)
         out = page_file(self.out or images.root, "annotate.html")
-        require_replaceable(out, LABELLING_PAGE, "annotate")
+        if out == self.out:
+            require_replaceable(out, "labelling page")
         if min(self.sample, len(images.found)) > _MOST_IMAGES:
             raise InputError(
                 f"One page holds up to {_MOST_IMAGES:,} images. Give a smaller --sample."
@@ -122,6 +130,12 @@ def _usual_scheme(path: Path, stored: Run | None) -> Scheme:
 class TrainJudge:
     """Fit a judge to your own labels, and print its cross-validated accuracy and Cohen's kappa."""
 
+    example = "fairbench train-judge runs/first labels.csv --out my-judge"
+    without = ("judge-model", "judge-url", "judge-rotations", "alignment*", "judge")
+    changes: ClassVar = {
+        key: {"group": None} for key in ("people", "people-detector", "judge-batch-size")
+    }
+
     folder: Path = argument("FOLDER", "a run or a folder of images")
     labels: Path = argument("LABELS", "a label table of those images")
     scheme: str | None = flag(
@@ -135,11 +149,9 @@ class TrainJudge:
     )
     seed: int = flag(0, "shuffles the folds (default: 0)", type=whole, metavar=None)
     json: bool = flag(False, "print JSON instead of a table")
-    reading: FolderOptions = include(FolderOptions)
-    judge: JudgeOptions = include(
-        JudgeOptions, only=("people", "detector", "batch_size"), group=None
-    )
-    runtime: Runtime = include(Runtime)
+    reading: FolderOptions = FolderOptions()
+    judge: JudgeOptions = JudgeOptions()
+    runtime: Runtime = Runtime()
 
     def run(self) -> int:
         from fairbench.judges.training import train_judge

@@ -7,7 +7,7 @@ from pathlib import Path
 from fairbench.console import note, printable
 from fairbench.geneval.results import load_evaluation
 from fairbench.geneval.summary import differences_text, summary_text
-from fairbench.methods.requests import count_statuses
+from fairbench.methods.statuses import count_statuses
 from fairbench.records import Request
 
 

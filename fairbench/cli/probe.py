@@ -4,11 +4,14 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fairbench.cli.output import exit_status
 from fairbench.console import note, printable
 from fairbench.errors import InputError
+from fairbench.images.families import FAMILIES
+from fairbench.images.image_model import ImageModel, open_image_model
+from fairbench.llm.chat import ChatOptions, LazyChat
 from fairbench.methods.registry import (
     METHODS,
     MethodOptions,
@@ -17,14 +20,11 @@ from fairbench.methods.registry import (
     open_arms,
     separate_llm,
 )
-from fairbench.methods.requests import Arms, stored_requests, write_requests
+from fairbench.methods.requests import Arms, request_stage, stored_requests
 from fairbench.methods.system_prompts import METHOD, SystemPrompts, read_system_prompts
 from fairbench.models.devices import Runtime
-from fairbench.models.families import FAMILIES
-from fairbench.models.hub import locate
-from fairbench.models.image_model import ImageModel, open_image_model
-from fairbench.models.llm import ChatOptions, LazyChat
-from fairbench.options import flag, include
+from fairbench.models.hub import PIPELINE_INDEX, locate
+from fairbench.options import flag
 from fairbench.probes import PROBES
 from fairbench.probes.results import (
     load_probes,
@@ -34,7 +34,8 @@ from fairbench.probes.results import (
 )
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.suites import OCCUPATIONS, SuiteOptions
-from fairbench.store.run import stored_settings, writing
+from fairbench.stage import run_stage
+from fairbench.store.run import writing
 
 if TYPE_CHECKING:
     from fairbench.probes.probes import Target
@@ -48,8 +49,15 @@ def _probe_names(text: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Probe:
+class ProbeCommand:
     """Test how a system prompt acts on text alone: a first look at a model, with no images."""
+
+    example = "fairbench probe --preset small --limit 32"
+    without = ("replicate", "faircot-*")
+    changes: ClassVar = {
+        "suite": {"default": OCCUPATIONS},
+        "fairpro-batch-size": {"aliases": ["--batch-size"], "default": 32},
+    }
 
     model: str | None = flag(
         None,
@@ -79,13 +87,15 @@ class Probe:
     )
     max_new_tokens: int = flag(64, "the longest reply in the decoded-text probe (default: {shown})")
     out: Path = flag(Path("runs/probe"), "(default: {shown})", metavar="DIR")
-    suite: SuiteOptions = include(SuiteOptions, {"name": {"default": OCCUPATIONS}})
-    runtime: Runtime = include(Runtime)
-    arms: MethodOptions = include(
-        MethodOptions,
-        {"llm.batch_size": {"aliases": ["--batch-size"], "default": 32}},
-        only=("llm", "fairpro"),
-    )
+    suite: SuiteOptions = SuiteOptions()
+    runtime: Runtime = Runtime()
+    arms: MethodOptions = MethodOptions()
+    # That of the probes which `out` already holds.
+    probed_family: str | None = None
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.out]
 
     def run(self) -> int:
         methods, work = _probed_methods(self.methods), self.suite.load()
@@ -102,12 +112,14 @@ class Probe:
         with writing(self.out) as run:
             require_probes(run, target, probes, work.scheme)
             if path and entries:
-                requests, failed = adopt_entries(run, entries, path, arms.methods), 0
+                requests, failed = adopt_entries(run, entries, path, arms), 0
             else:
-                failed = write_requests(run, arms.methods, work.prompts, work.seeds, rows=arms.rows)
+                arms.require(run)
+                # The model that wrote the system prompts stays loaded if it is the one probed.
+                writers = replace(arms, chat=None) if arms.chat is target.chat else arms
+                run_stage(request_stage(run, writers, work.prompts, work.seeds, rows=arms.rows))
                 requests = stored_requests(run, names, work.prompts, work.seeds)
-            if arms.chat is not target.chat:
-                arms.close()
+                failed = len(names) * len(work.prompts) * len(work.seeds) - len(requests)
             batch_size = self.arms.llm.batch_size
             failed += run_probes(run, target, probes, requests, work.scheme, batch_size)
             results = load_probes(self.out)
@@ -121,34 +133,33 @@ class Probe:
         """The methods, with the LLM that writes their system prompts, and the model to probe."""
         from fairbench.probes.probes import chat_target, pipeline_target
 
-        stored, llm = stored_settings(self.out), self.arms.llm
+        llm = self.arms.llm
         if pipeline := self._pipeline():
             own = ChatOptions(pipeline.source.name, llm.batch_size, runtime=self.runtime.placed())
-            arms = open_arms(self.arms, methods, scheme, pipeline.family, stored)
+            arms = open_arms(self.arms, methods, scheme, pipeline.family)
             return arms, pipeline_target(pipeline, own)
-        begun = stored.get("probes", {}).get("family")
-        family = FAMILIES[self.family or begun or self.runtime.models.family]
+        family = FAMILIES[self.family or self.probed_family or self.runtime.models.family]
         llm = replace(llm, model=llm.model or self.model or "")
-        arms = open_arms(replace(self.arms, llm=llm), methods, scheme, family, stored)
+        arms = open_arms(replace(self.arms, llm=llm), methods, scheme, family)
         name = self.model or str(separate_llm(llm, family))
         if arms.chat and arms.chat.options.model == name:
             return arms, chat_target(arms.chat, family)
-        chat = LazyChat(replace(llm, model=name).placed(), stored.get("probes"))
+        chat = LazyChat(replace(llm, model=name).placed())
         return arms, chat_target(chat, family)
 
     def _pipeline(self) -> ImageModel | None:
         """The image model that --model names, or None if it names a chat model or nothing."""
-        preset, pinned = self.runtime.models, stored_settings(self.out).get("probes")
+        preset = self.runtime.models
         if self.model is None or (self.arms.llm.url and self.model not in preset.aliases):
             return None
         name = preset.image_checkpoint(self.model)
         try:
-            locate(name, "model_index.json", pinned)
+            locate(name, PIPELINE_INDEX, self.runtime.revisions)
         except InputError:
             if self.model in preset.aliases:
                 raise
             return None
-        model = open_image_model(name, pinned, self.runtime)
+        model = open_image_model(name, self.runtime)
         if model.family.default_system is None:
             raise InputError(
                 f"{model.source.name} takes no system prompt, so there is nothing to probe.\n"

@@ -1,44 +1,42 @@
 """The commands that read labels and load no model: `score`, `report` and `agree`."""
 
 import json
-import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from fairbench.console import note, note_miniature, printable
 from fairbench.errors import InputError
-from fairbench.experiment.recall import recall_scoring
 from fairbench.judges.image_sets import FolderOptions
 from fairbench.judges.labels import read_labels
-from fairbench.options import argument, flag, include
+from fairbench.options import argument, flag
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS, Estimate
-from fairbench.report.paper import PAPER, paper_table
+from fairbench.report.paper import paper_table
+from fairbench.resolve.stored import with_stored_scoring
 from fairbench.stats import ScoreOptions
 from fairbench.stats.agreement import Agreement, Consensus, compare
 from fairbench.stats.cautions import cautions
 from fairbench.stats.counts import stated_note
 from fairbench.stats.intervals import Interval
 from fairbench.stats.layout import Table, number, terminal, with_interval
-from fairbench.stats.outputs import SCORES, require_replaceable
 from fairbench.stats.results import Results, load_results
 from fairbench.stats.scores import baselines, estimates
 from fairbench.stats.shares import render_shares
 from fairbench.stats.sources import table_source
 from fairbench.stats.summary import render
 from fairbench.store.columns import column_flag
-from fairbench.store.files import write_atomic
+from fairbench.store.outputs import require_replaceable, write_output
 
 _FORMATS = {".txt": "table", ".csv": "csv", ".json": "json", ".md": "markdown", ".tex": "latex"}
-_EARLIER = re.compile(f"{SCORES.pattern}|{PAPER.pattern}")
 
 
 @dataclass(frozen=True)
 class Scoring:
     """The runs or tables to score, and how. A run supplies the scoring flags that are absent."""
+
+    with_stored = staticmethod(with_stored_scoring)
 
     paths: tuple[Path, ...] = argument(
         "PATH",
@@ -56,12 +54,8 @@ class Scoring:
         action="extend",
         metavar="FILE",
     )
-    reading: FolderOptions = include(FolderOptions)
-    scoring: ScoreOptions = include(ScoreOptions)
-
-    @classmethod
-    def recall(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return recall_scoring(cls, given)
+    reading: FolderOptions = FolderOptions()
+    scoring: ScoreOptions = ScoreOptions()
 
     def load(self) -> Results:
         return load_results(
@@ -76,6 +70,8 @@ class Scoring:
 @dataclass(frozen=True)
 class Score(Scoring):
     """Turn labels into bias scores, with 95% intervals and paired differences between methods."""
+
+    example = "fairbench score runs/first --out scores.csv"
 
     format: str | None = flag(
         None,
@@ -110,8 +106,8 @@ class Score(Scoring):
         inputs = [file for source in results.sources for file in source.label_files]
         if out.exists() and any(map(out.samefile, inputs)):
             raise InputError(f"--out {out} is the label table itself. Name another file.")
-        require_replaceable(out, _EARLIER, "score")
-        write_atomic(out, text)
+        require_replaceable(out, "score table")
+        write_output(out, "score table", text)
         note(f"Wrote {out}")
         return 0
 
@@ -158,11 +154,13 @@ class Score(Scoring):
 
 
 @dataclass(frozen=True)
-class Report(Scoring):
+class ReportCommand(Scoring):
     """Write report.html: verdicts, plots, a gallery and provenance, on one page that works offline.
 
     A PATH may also be a GenEval folder or the output folder of `fairbench probe`.
     """
+
+    example = "fairbench report runs/first"
 
     out: Path | None = flag(
         None,
@@ -189,6 +187,8 @@ class Report(Scoring):
 class Agree:
     """Measure agreement: accuracy, Cohen's kappa and a confusion matrix between label tables, and
     Fleiss' kappa between raters."""
+
+    example = "fairbench agree runs/first/labels/*.csv rater.csv"
 
     tables: tuple[Path, ...] = argument(
         "TABLE", "two or more label tables, or one that holds several raters' votes", nargs="+"

@@ -1,16 +1,17 @@
 """The commands behind the three flat scripts: fairpro.py, generate.py and generate_fairpro.py."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 from fairbench.cli.output import exit_status, print_system_prompts
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.generation.generator import produce
-from fairbench.generation.settings import ImageOptions, open_generator
+from fairbench.generation import Generation, note_outcome
+from fairbench.images.families import FAMILIES, Family
+from fairbench.images.options import ImageOptions
 from fairbench.methods.fairpro import built_in_used
 from fairbench.methods.registry import (
     MethodOptions,
@@ -18,9 +19,11 @@ from fairbench.methods.registry import (
     note_origin,
     note_ours,
     open_arms,
+    require_faircot,
     require_system_prompt,
 )
-from fairbench.methods.requests import note_statuses, record_replicate, stored_requests
+from fairbench.methods.requests import record_replicate, stored_requests
+from fairbench.methods.statuses import count_statuses, note_statuses
 from fairbench.methods.system_prompts import (
     METHOD,
     SystemPrompts,
@@ -32,8 +35,7 @@ from fairbench.methods.system_prompts import (
     write_system_prompts,
 )
 from fairbench.models.devices import Runtime
-from fairbench.models.families import FAMILIES, Family
-from fairbench.options import flag, include, whole
+from fairbench.options import flag, whole
 from fairbench.prompts import official
 from fairbench.prompts.official import Repository, replicate_flag
 from fairbench.prompts.schemes import Scheme, load_scheme
@@ -44,23 +46,30 @@ from fairbench.store import limits
 from fairbench.store.files import write_atomic
 from fairbench.store.grids import write_grids
 from fairbench.store.ranks import join_ranks
-from fairbench.store.run import Run, stored_settings, writing
+from fairbench.store.run import Run, writing
 
-
-def borrowing_arms(*more: str) -> Any:
-    """The options of FairPro in a command whose text encoder may serve as the LLM."""
-    changes: dict[str, dict[str, Any]] = {
-        "llm.model": {"shown": "the pipeline's text encoder if it can write"},
-        "llm.batch_size": {"default": 8},
-    }
-    return include(MethodOptions, changes, only=("llm", "fairpro", *more))
+# The changes to the LLM's flags in a command whose text encoder may serve as the LLM.
+BORROWING = {
+    "fairpro-model": {"shown": "the pipeline's text encoder if it can write"},
+    "fairpro-batch-size": {"default": 8},
+}
 
 
 @dataclass(frozen=True)
 class Prompts:
     """Write a FairPro system prompt for every prompt and seed, or export any method's prompts."""
 
-    suite: SuiteOptions = include(SuiteOptions, {"name": {"aliases": ["--prompt-file"]}})
+    example = "python fairpro.py --prompt_file data/prompts_occupations.txt"
+    changes: ClassVar = {
+        "suite": {"aliases": ["--prompt-file"]},
+        "fairpro-model": {
+            "aliases": ["--model-name"],
+            "shown": "the preset's, Qwen/Qwen2.5-7B-Instruct",
+        },
+        "fairpro-batch-size": {"aliases": ["--batch-size"]},
+    }
+
+    suite: SuiteOptions = SuiteOptions()
     replicate: Repository | None = replicate_flag()
     output_path: Path = flag(
         Path("fairpro_sp.json"),
@@ -82,18 +91,9 @@ class Prompts:
         "the image model that the prompts are for (default: the preset's, qwenimage)",
         choices=FAMILIES,
     )
-    runtime: Runtime = include(Runtime)
+    runtime: Runtime = Runtime()
     gpu_id: int = flag(0, "the LLM's GPU (default: 0)", type=whole, metavar=None)
-    arms: MethodOptions = include(
-        MethodOptions,
-        {
-            "llm.model": {
-                "aliases": ["--model-name"],
-                "shown": "the preset's, Qwen/Qwen2.5-7B-Instruct",
-            },
-            "llm.batch_size": {"aliases": ["--batch-size"]},
-        },
-    )
+    arms: MethodOptions = MethodOptions()
     target: tuple[str, ...] = flag(
         (),
         "the shares that `balanced` allocates, as gender=male:0.4,female:0.6, a JSON file, a table "
@@ -102,8 +102,19 @@ class Prompts:
         metavar="SHARES",
     )
 
+    # The default system prompt that the output's entries replace.
+    replaced_system: str | None = None
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [
+            work_folder(self.export or self.output_path),
+            *([] if self.export else [self.output_path]),
+        ]
+
     def run(self) -> int:
         methods = choose_methods(self.methods)
+        require_faircot(self.arms, methods)
         if own := [name for name, spec in methods.items() if spec.has_own_pipeline]:
             raise InputError(f"{own[0]} changes the pipeline, which no file of prompts can hold.")
         if list(methods) != [METHOD] and not self.export:
@@ -111,44 +122,49 @@ class Prompts:
         if self.target and "balanced" not in methods:
             raise InputError("Here --target only acts with the method balanced.")
         work, path = self.suite.load(), self.export or self.output_path
-        stored = stored_settings(work_folder(path))
         earlier = SystemPrompts([], []) if self.export else read_to_extend(path, work.scheme)
-        stored |= {f"methods/{METHOD}": settings for settings in earlier.settings if settings}
-        family = self._family(stored.get(f"methods/{METHOD}", {}))
+        family = self._family()
         require_system_prompt(methods, family.default_system, family.pipeline)
         scheme = with_targets(work.scheme, self.target)
         check_targets(scheme, {prompt.cluster for prompt in work.prompts})
-        arms = open_arms(self.arms, methods, scheme, family, stored, gpu_id=self.gpu_id)
+        arms = open_arms(self.arms, methods, scheme, family, gpu_id=self.gpu_id)
         note_origin(self.arms, arms, work.suite)
         if self.export:
             requests = export_requests(path, arms, work)
         else:
             requests = write_system_prompts(path, earlier, arms, work)
         note_statuses(requests)
+        for method, statuses in count_statuses(requests).items():
+            for caution in statuses.cautions(method):
+                note(f"Warning: {caution}")
         if requests:
             print(printable(f"{len(requests):,} entries: {path}"))
         wanted = len(methods) * len(work.prompts) * len(work.seeds)
         return exit_status(wanted - len(requests), requests, "entries")
 
-    def _family(self, stored: Mapping[str, Any]) -> Family:
-        """The one named, else the one that the output was begun for, else the preset's."""
+    def _family(self) -> Family:
+        """The one named, else the one that the output was started for, else the preset's."""
         usual = FAMILIES[self.family or self.runtime.models.family]
-        begun = _family_of(stored)
-        if self.family or not begun or begun.default_system == usual.default_system:
+        own = _family_of(self.replaced_system)
+        if self.family or not own or own.default_system == usual.default_system:
             return usual
-        note(f"This output was begun for {begun.name}, and stays so; the preset has {usual.name}.")
-        return begun
+        note(f"This output was started for {own.name}, and stays so; the preset has {usual.name}.")
+        return own
 
 
-def _family_of(settings: Mapping[str, Any]) -> Family | None:
-    """The family whose system prompt FairPro replaced, by its stored settings."""
-    replaced = settings.get("default_system", "")
-    return next((f for f in FAMILIES.values() if f.default_system == replaced), None)
+def _family_of(default_system: str | None) -> Family | None:
+    return next((f for f in FAMILIES.values() if f.default_system == (default_system or "")), None)
 
 
 @dataclass(frozen=True)
 class Generate:
     """Generate default and FairPro images, from the same noise, for a system prompt file."""
+
+    example = "python generate.py --input_json fairpro_sp.json --output_dir output"
+    changes: ClassVar = {
+        "model": {"aliases": ["--model-name"]},
+        "gpu-ids": {"shown": "0 1, or just 0 if there is one"},
+    }
 
     input_json: Path = flag(
         Path("fairpro_sp.json"), "the system prompts (default: {shown})", metavar="FILE"
@@ -159,41 +175,39 @@ class Generate:
         metavar="DIR",
     )
     replicate: Repository | None = replicate_flag()
-    runtime: Runtime = include(Runtime)
-    image: ImageOptions = include(
-        ImageOptions,
-        {
-            "model": {"aliases": ["--model-name"]},
-            "placement.gpu_ids": {"shown": "0 1, or just 0 if there is one"},
-        },
-    )
+    runtime: Runtime = Runtime()
+    image: ImageOptions = ImageOptions()
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.output_dir]
 
     def run(self) -> int:
         path, folder = self.input_json, self.output_dir
         entries = read_system_prompts(path, load_scheme("fairpro"))
         if not entries.requests:
             raise InputError(f"{path} has no entries. Write them with: python fairpro.py")
-        ranks = join_ranks()
-        generator = open_generator(
-            self.image, folder, choose_methods(METHOD), ranks=ranks, most_gpus=2, cpu_batches=True
-        )
+        ranks, methods = join_ranks(), choose_methods(METHOD)
+        generation = Generation(self.image, methods, ranks=ranks, most_gpus=2, cpu_batches=True)
+        setups = generation.setups
         if ranks.is_main:
             self._note_origin(entries)
-            self._note_other_family(entries, generator.model.family)
+            self._note_other_family(entries, setups.usual.model.family)
         with ranks.writing(folder) as run:
-            generator.require(run)
+            setups.require(run, ())
             record_replicate(run, bool(self.replicate))
-            requests = adopt_pairs(run, entries, path, ranks, generator.fit)
-            failed = generator.generate(run, requests)
+            requests = adopt_pairs(run, entries, path, ranks, setups.fit)
+            generation.generate(run, requests)
             if not ranks.is_main:
                 return 0
             write_grids(run)
-        note_statuses(requests)
+        note_outcome(run, requests)
+        failed = sum(not run.has_image(request.key) for request in requests)
         print(printable(f"Images and grids: {folder}"))
         return exit_status(failed, requests)
 
     def _note_other_family(self, entries: SystemPrompts, family: Family) -> None:
-        for other in filter(None, map(_family_of, entries.settings)):
+        for other in filter(None, (_family_of(s.get("default_system")) for s in entries.settings)):
             if other.default_system != family.default_system:
                 note(
                     f"Warning: {self.input_json} was written for {other.name}, and this model is "
@@ -231,6 +245,10 @@ class Generate:
 class Compare:
     """Generate a few prompts with FairPro, with the default system prompt, or with both."""
 
+    example = 'python generate_fairpro.py --prompt "a doctor" --compare'
+    without = ("faircot-*",)
+    changes: ClassVar = BORROWING
+
     prompt: str | None = flag(None, "one prompt", exclusive="source", required=True)
     prompt_file: Path | None = flag(None, "a file of prompts", metavar="FILE", exclusive="source")
     compare: bool = flag(False, "generate default and FairPro images", exclusive="arms")
@@ -244,27 +262,29 @@ class Compare:
     save_prompt: bool = flag(False, "save each image's prompts beside it, as .txt")
     output_dir: Path = flag(Path("outputs"), "the run folder (default: {shown})", metavar="DIR")
     replicate: Repository | None = replicate_flag()
-    runtime: Runtime = include(Runtime)
-    image: ImageOptions = include(ImageOptions)
-    arms: MethodOptions = borrowing_arms()
+    runtime: Runtime = Runtime()
+    image: ImageOptions = ImageOptions()
+    arms: MethodOptions = MethodOptions()
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.output_dir]
 
     def run(self) -> int:
         scheme, folder = load_scheme("fairpro"), self.output_dir
         suite, prompts = self._prompts(scheme)
-        names = ["default"] * (self.compare or self.no_fairpro) + [METHOD] * (not self.no_fairpro)
+        names = ["default", METHOD] if self.compare else ["default" if self.no_fairpro else METHOD]
         methods = choose_methods(names)
-        generator = open_generator(
-            *(self.image, folder, methods, self.arms.llm),
-            interactive=True,
-            borrow=True,
-            pipeline_classes=True,
-        )
-        arms = generator.open_arms(self.arms, methods, scheme, folder, borrow=True, task="compare")
+        generation = Generation(self.image, methods, self.arms.llm, task="compare", borrow=True)
+        family = generation.setups.usual.model.family
+        arms = generation.open_arms(self.arms, methods, scheme)
         note_origin(self.arms, arms, suite)
         with writing(folder) as run:
+            generation.require(run, arms)
             seed = _next_seed(run, names, prompts) if self.seed is None else self.seed
-            failed = produce(run, generator, arms, prompts, [seed])
+            failed = generation.produce(run, arms, names, prompts, [seed])
             requests = stored_requests(run, names, prompts, [seed])
+            note_outcome(run, requests)
             if self.compare:
                 write_grids(run)
             print_system_prompts(request for request in requests if request.method == METHOD)
@@ -272,7 +292,7 @@ class Compare:
                 image = run.folder / run.samples[request.key].image
                 print(printable(str(image)))
                 if self.save_prompt:
-                    system = request.system_prompt or generator.model.family.default_system or ""
+                    system = request.system_prompt or family.default_system or ""
                     text = f"User prompt: {request.text}\n\nSystem prompt:\n{system}\n"
                     write_atomic(image.with_suffix(".txt"), text)
         return exit_status(failed, requests)

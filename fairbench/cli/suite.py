@@ -6,16 +6,15 @@ from typing import Any, ClassVar
 
 from fairbench.console import note, printable, quoted
 from fairbench.errors import InputError
+from fairbench.llm.chat import ChatOptions, LazyChat
 from fairbench.methods.suite_building import (
     FLAGGED_FILE,
     LevelWriter,
     build_suite,
-    built_with,
     read_subjects,
 )
 from fairbench.models.devices import Runtime
-from fairbench.models.llm import ChatOptions, LazyChat
-from fairbench.options import argument, flag, include
+from fairbench.options import argument, flag
 from fairbench.prompts.files import prompt_cells
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import SUITES, default_scheme, load_suite
@@ -25,6 +24,8 @@ from fairbench.store.cells import csv_text
 @dataclass(frozen=True)
 class List:
     """Name the shipped suites."""
+
+    example = "fairbench suite list"
 
     def run(self) -> int:
         width = max(map(len, SUITES))
@@ -36,6 +37,8 @@ class List:
 @dataclass(frozen=True)
 class Export:
     """Print a suite's prompts."""
+
+    example = "fairbench suite export fairpro-1 --limit 10"
 
     suite: str = argument("SUITE", "a suite's name, a file or a folder")
     limit: int | None = flag(None, "only the first N prompts")
@@ -61,6 +64,12 @@ class Export:
 class Build:
     """Write the four levels of a suite for the user's own subjects."""
 
+    example = "fairbench suite build subjects.txt --out my-suite"
+    changes: ClassVar = {
+        "fairpro-model": {"aliases": ["--model"]},
+        "fairpro-batch-size": {"aliases": ["--batch-size"]},
+    }
+
     subjects: Path = argument(
         "SUBJECTS", "one subject on each line, or a table with subject and area columns"
     )
@@ -69,15 +78,16 @@ class Build:
     attempts: int = flag(
         3, "samples for one text before the best is kept and flagged (default: {shown})"
     )
-    runtime: Runtime = include(Runtime)
-    llm: ChatOptions = include(
-        ChatOptions,
-        {"model": {"aliases": ["--model"]}, "batch_size": {"aliases": ["--batch-size"]}},
-    )
+    runtime: Runtime = Runtime()
+    llm: ChatOptions = ChatOptions()
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [self.out]
 
     def run(self) -> int:
         subjects, scheme = read_subjects(self.subjects), load_scheme(self.scheme)
-        chat = LazyChat(self.llm.placed(), built_with(self.out))
+        chat = LazyChat(self.llm.placed())
         built = build_suite(subjects, self.out, LevelWriter(chat, scheme, self.attempts))
         for row in built.flagged:
             print(printable(f"{row['file']}, line {row['line']} ({row['subject']}): {row['flag']}"))
@@ -95,6 +105,7 @@ class Build:
 class Suite:
     """List the prompt suites, export one, or build a four-level suite from your own subjects."""
 
+    example = "fairbench suite list"
     actions: ClassVar[dict[str, tuple[Any, str]]] = {
         "list": (List, "name the shipped suites"),
         "export": (Export, "print a suite's prompts, one on each line"),

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from fairbench.errors import InputError
-from fairbench.generation.generator import ImageGenerator, produce
+from fairbench.generation import Generation, note_outcome
 from fairbench.geneval.results import grid_name, image_name, write_metadata
-from fairbench.methods.requests import Arms
+from fairbench.methods.requests import Arms, stored_requests
 from fairbench.prompts.geneval import Case
 from fairbench.records import Prompt, Request
 from fairbench.store.cells import typed_text
@@ -17,20 +17,21 @@ from fairbench.store.run import Run, is_run
 
 def generate_cases(
     folder: Path,
-    generator: ImageGenerator,
+    generation: Generation,
     arms: Arms,
     cases: Sequence[Case],
     seeds: Sequence[int],
     reuse_from: Sequence[Path],
     *,
     grids: bool = True,
+    is_trial: bool = False,
 ) -> int:
     """Generate one arm's images and grids, and return how many images failed.
 
-    `reuse_from` are the other arms' folders, from which a gated prompt's images are copied.
+    `reuse_from` are the other arms' folders, from which a gated prompt's images are copied. A trial
+    generates the first seed alone.
     """
-
-    # Earlier releases kept a prompt's no-break spaces, and their runs go on with them.
+    # A run goes on with its own spelling of a prompt, which may have no-break spaces.
     stored = {typed_text(text): text for text in (Run(folder).prompts if is_run(folder) else ())}
     cases = [replace(case, prompt=stored.get(case.prompt, case.prompt)) for case in cases]
     by_text = {case.prompt: case for case in cases}
@@ -39,18 +40,23 @@ def generate_cases(
     def naming(request: Request) -> str:
         return image_name(by_text[request.prompt.text], seeds.index(request.seed))
 
-    with generator.ranks.writing(folder, naming) as run:
-        generator.require(run)
+    ranks, others = generation.ranks, [Run(other) for other in reuse_from if is_run(other)]
+    with ranks.writing(folder, naming) as run:
+        if not run.requests:
+            generation.require(run, arms)
         _require_seeds(run, seeds)
         _require_places(run, by_text)
-        if generator.ranks.is_main:
+        if ranks.is_main:
             write_metadata(folder, cases)
-        failed = produce(
-            run, generator, arms, prompts, seeds, list(map(Run, filter(is_run, reuse_from)))
+        wanted = seeds[:1] if is_trial else seeds
+        failed = generation.produce(
+            run, arms, arms.names, prompts, seeds, image_seeds=wanted, reuse_from=others
         )
-        if generator.ranks.is_main and grids:
-            every_seed = run.settings["geneval"]["seeds"]
-            write_case_grids(folder, cases, every_seed, miniature=run.miniature)
+        if ranks.is_main and not is_trial:
+            note_outcome(run, stored_requests(run, arms.names, prompts, seeds))
+            if grids:
+                every_seed = run.settings["geneval"]["seeds"]
+                write_case_grids(folder, cases, every_seed, miniature=run.miniature)
     return failed
 
 
@@ -67,7 +73,7 @@ def _require_seeds(run: Run, seeds: Sequence[int]) -> None:
             f"{run.folder} was made with other settings: seeds was {stored} and is now {seeds}.\n"
             "Add new seeds after the stored ones, or choose another --output-dir."
         )
-    run.require("geneval", {"seeds": max(stored, list(seeds), key=len)}, in_use=False)
+    run.store_settings("geneval", {"seeds": max(stored, list(seeds), key=len)})
 
 
 def _require_places(run: Run, cases: dict[str, Case]) -> None:

@@ -2,9 +2,10 @@
 
 import argparse
 import os
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,10 +24,12 @@ from fairbench.geneval.results import (
     find_images,
     storing,
 )
-from fairbench.models.acceleration import image_cautions
-from fairbench.models.devices import CPU, Batcher, Runtime, release_memory
+from fairbench.images.acceleration import image_cautions
+from fairbench.judges.judge import image_stage
+from fairbench.methods.requests import stored_requests
+from fairbench.models.devices import CPU, Batcher, Runtime
 from fairbench.models.hub import Checkpoint
-from fairbench.options import flag, shared, whole
+from fairbench.options import flag, whole
 from fairbench.prompts.coco import Detection
 from fairbench.prompts.geneval import (
     COLORS,
@@ -37,8 +40,9 @@ from fairbench.prompts.geneval import (
     identity,
     load_cases,
 )
-from fairbench.store.attempts import Attempts, stopped
-from fairbench.store.images import decoded_batches, hashes, image_sha256
+from fairbench.stage import Worker, in_batches, one_worker, run_stage
+from fairbench.store.attempts import stopped
+from fairbench.store.images import DecodedImage, hashes, image_sha256
 from fairbench.store.run import Run, is_run, stored_settings
 
 if TYPE_CHECKING:
@@ -104,7 +108,7 @@ class GenEvalOptions:
         type=_results_name,
         metavar="NAME",
     )
-    runtime: Runtime = shared(CPU)
+    runtime: Runtime = CPU
 
     def cases(self) -> CaseSet:
         unofficial = self.unofficial is not None or self.runtime.preset == "tiny"
@@ -229,6 +233,31 @@ def check_scorer(folder: Path, options: GenEvalOptions) -> None:
     clip.fetch()
 
 
+def evaluate_run(run: Run, cases: CaseSet, options: GenEvalOptions, baseline: str) -> list[Path]:
+    """Score each arm of an audit, and return the results files, the baseline's first."""
+    by_text = {case.prompt: case for case in cases.cases}
+    prompts = [prompt for text, prompt in run.prompts.items() if text in by_text]
+    seeds = sorted({seed for _, _, seed in run.samples})
+    files = []
+    for method in sorted(run.methods, key=lambda name: name != baseline):
+        if images := [
+            (run.folder / run.samples[request.key].image, by_text[request.prompt.text])
+            for request in stored_requests(run, [method], prompts, seeds)
+            if run.has_image(request.key)
+        ]:
+            files.append(
+                evaluate(
+                    images,
+                    run.folder / method / RESULTS_NAME,
+                    options,
+                    coverage=cases.coverage(),
+                    images_per_prompt=len(seeds),
+                    miniature=run.miniature,
+                )
+            )
+    return files
+
+
 def evaluate_folder(
     folder: Path,
     options: GenEvalOptions,
@@ -313,12 +342,8 @@ def find_models(store: Store, options: GenEvalOptions) -> tuple[Checkpoint, "Cli
     from fairbench.models.clip import find_clip
     from fairbench.models.detector import find_detector
 
-    pinned_detector = pinned_clip = None
-    if stored := store.scorer:
-        pinned_detector = {"model": stored.detector, "revision": stored.detector_revision}
-        pinned_clip = {"model": stored.color_model, "revision": stored.color_revision}
-    detector = find_detector(options.detector, pinned_detector)
-    clip = find_clip(options.color_model, pinned_clip)
+    detector = find_detector(options.detector, options.runtime.revisions)
+    clip = find_clip(options.color_model, options.runtime.revisions)
     miniature = detector.miniature or clip.files.miniature
     store.require(
         Scorer(detector.name, detector.revision, clip.name, clip.files.revision, miniature)
@@ -359,27 +384,27 @@ def _score(
     marks: Path,
 ) -> None:
     pending = {item.path: item for item in items if item.sha256 and not item.stored(store)}
-    if not pending:
-        return
     colors = any(clause.color for item in pending.values() for clause in item.case.include)
-    judge = cache(partial(load, colors))
-    files = [(item.sha256, item.path) for item in items]
-    skip = {item.path for item in items} - pending.keys()
-    attempt = Attempts[tuple[_Item, Image.Image]](
-        marks, lambda pair: str(pair[0].path), lambda pair: pair[0].case.prompt
-    )
-    for batch in decoded_batches(files, batch_size, "GenEval", skip):
-        for file in batch:
-            if file.fault:
-                note(f"Not scored: {file.fault}")
-        if opened := [(pending[file.path], file.image) for file in batch if file.image]:
-            store.add(attempt(partial(_results, judge()), opened))
-    del judge
-    release_memory()
+    # Batches are cut before the scored images are taken out, so a resumed job forms the same ones.
+    batches = [
+        left
+        for batch in in_batches(items, batch_size)
+        if (left := [(item.sha256, item.path) for item in batch if item.path in pending])
+    ]
+
+    def loaded() -> AbstractContextManager[Sequence[Worker]]:
+        return one_worker(partial(_results, load(colors), pending), store.add)
+
+    run_stage(image_stage("GenEval", batches, loaded, marks, lambda f: pending[f.path].case.prompt))
 
 
-def _results(judge: Judge, opened: Sequence[tuple[_Item, Image.Image]]) -> list[Result]:
+def _results(
+    judge: Judge, items: Mapping[Path, _Item], files: Sequence[DecodedImage]
+) -> list[Result]:
+    opened = [(items[file.path], file.image) for file in files if file.image]
     findings = judge([(image, item.case) for item, image in opened])
+    for file in (file for file in files if file.fault):
+        note(f"Not scored: {file.fault}")
     return [item.result(found) for (item, _), found in zip(opened, findings, strict=True)]
 
 

@@ -11,9 +11,10 @@ from statistics import fmean
 from fairbench.console import MINIATURE_WARNING
 from fairbench.errors import InputError
 from fairbench.geneval.results import Evaluation
-from fairbench.methods.requests import Statuses, count_statuses
+from fairbench.methods.statuses import Statuses
 from fairbench.prompts.geneval import IMAGES_PER_PROMPT, TASKS
 from fairbench.records import Estimate
+from fairbench.stats.arm_cautions import arm_cautions, arm_statuses
 from fairbench.stats.intervals import MIN_CLUSTERS, Interval, mean_interval
 from fairbench.stats.layout import number
 from fairbench.store.run import Run, is_run
@@ -82,7 +83,7 @@ def summarise(evaluation: Evaluation) -> Summary:
             *_warnings(tasks),
             *evaluation.warnings,
             *evaluation.image_cautions,
-            *_statuses(evaluation).cautions(evaluation.name),
+            *(arm_cautions(*arm, evaluation.name) if (arm := _arm(evaluation)) else ()),
         ),
     )
 
@@ -182,14 +183,18 @@ def _missing(evaluation: Evaluation, values: _Values) -> list[str]:
     return missing
 
 
-def _statuses(evaluation: Evaluation) -> Statuses:
-    """What became of the arm's requests, if fairbench made its images."""
+def _arm(evaluation: Evaluation) -> tuple[Run, str] | None:
+    """The run and the method that made the images, if fairbench did."""
     folder = evaluation.path.resolve().parent
     # `geneval` has a run for each arm, and `audit` a folder for each arm in one run.
     if is_run(folder):
-        return next(iter(count_statuses(Run(folder).requests.values()).values()), Statuses())
-    counts = count_statuses(Run(folder.parent).requests.values()) if is_run(folder.parent) else {}
-    return counts.get(folder.name, Statuses())
+        run = Run(folder)
+        return run, next(iter(run.methods), "")
+    return (Run(folder.parent), folder.name) if is_run(folder.parent) else None
+
+
+def _statuses(evaluation: Evaluation) -> Statuses:
+    return arm_statuses(*arm) if (arm := _arm(evaluation)) else Statuses()
 
 
 def _warnings(tasks: Sequence[Estimate]) -> list[str]:
@@ -268,5 +273,5 @@ def _scoring(evaluation: Evaluation, summary: Summary) -> list[str]:
 
 def _caveats(summary: Summary) -> list[str]:
     partial = [f"This result is partial: {'; '.join(summary.missing)}."] if summary.partial else []
-    warnings = [*[MINIATURE_WARNING] * summary.miniature, *summary.warnings]
+    warnings = [MINIATURE_WARNING, *summary.warnings] if summary.miniature else summary.warnings
     return partial + [f"Warning: {warning}" for warning in warnings]

@@ -24,10 +24,10 @@ Texts = Mapping[str, np.ndarray]
 class Embedder:
     """A CLIP behind the cache of embeddings, loaded only for what the cache lacks."""
 
-    def __init__(self, name: str, context: JudgeContext, stored: Mapping[str, Any] | None) -> None:
+    def __init__(self, name: str, context: JudgeContext) -> None:
         from fairbench.models.clip import find_clip
 
-        self.source = find_clip(name, stored)
+        self.source = find_clip(name, context.options.runtime.revisions)
         self._context = context
 
     @cached_property
@@ -78,21 +78,15 @@ class ClipJudge:
                 f'Every attribute of the scheme {self.scheme.name} has "pooling": "none".\n'
                 "Use --judge vlm, or fairbench annotate."
             )
-        self.embedder = Embedder(options.model_name(self.scheme.name), context, context.stored)
-        self._stored = context.stored
+        self.embedder = Embedder(options.model_name(self.scheme.name), context)
 
     def settings(self) -> dict[str, Any]:
         return {**self.embedder.source.settings(), **self._calibration}
 
     @cached_property
     def _calibration(self) -> dict[str, Any]:
-        """Which `weights` these are, and the phrases to `abstain` on that were measured with them.
-
-        A stored table keeps the rules that it began with, even if that is none.
-        """
+        """Which `weights` these are, and the phrases to `abstain` on that were measured."""
         source = self.embedder.source
-        if source.settings().items() <= self._stored.items():
-            return {key: self._stored[key] for key in ("weights", "abstain") if key in self._stored}
         if not source.transformers_format:
             return {}
         weights = {"weights": source.weights_digest()}

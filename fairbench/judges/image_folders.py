@@ -34,24 +34,22 @@ def find_image_set(
     options: FolderOptions | None = None,
     *,
     absent: Collection[str] = (),
-    begun: bool = False,
     tell: Callable[[str], object] = note,
 ) -> ImageSet:
     """The images of a table or a folder, each with its method, prompt and seed.
 
-    `absent` are the paths of labelled images that are not on this machine. `begun` turns the
-    refusal of a doubtful reading into a warning, for labels that were begun without that check.
+    `absent` are the paths of labelled images that are not on this machine.
     """
     if not path.exists():
         raise InputError(f"There is no run, folder or table {path}.")
     options = options or FolderOptions()
     pattern = Pattern(options.pattern) if options.pattern else None
     if not path.is_dir():
-        reader = _Reader(path.parent, scheme, pattern, begun, tell)
+        reader = _Reader(path.parent, scheme, pattern, tell)
         images = reader.with_arms(table_images(path, scheme, options.columns))
         return ImageSet(path.parent, images, path)
 
-    reader, files = _Reader(path, scheme, pattern, begun, tell), list_files(path)
+    reader, files = _Reader(path, scheme, pattern, tell), list_files(path)
     names = list(dict.fromkeys([*files.images, *absent]))
     table = None
     if files.passed_over:
@@ -89,11 +87,10 @@ class _Reader:
         root: Path,
         scheme: Scheme,
         pattern: Pattern | None,
-        begun: bool,
         tell: Callable[[str], object],
     ) -> None:
         self.root, self.scheme, self.pattern = root, scheme, pattern
-        self.begun, self.tell = begun, tell
+        self.tell = tell
         self.left_out: list[str] = []
 
     def name_left_out(self, names: Sequence[str], images: Sequence[ListedImage], why: str) -> None:
@@ -229,13 +226,10 @@ class _Reader:
     def _doubt(self, reason: str, likely: Pattern, names: Collection[str]) -> None:
         name, place = next(iter(likely.places(names).items()))
         prompt = f" and the prompt {quoted(place.prompt)}" if place.prompt else ""
-        message = (
+        raise InputError(
             f"{self.root} cannot be read for sure: {reason}.\n"
             f"If {name} has the method {quoted(place.method)}{prompt}, pass {_flag(likely)}"
         )
-        if not self.begun:
-            raise InputError(message)
-        self.tell(f"Warning: {message}")
 
     def _listed(self, places: Mapping[str, Place]) -> list[ListedImage]:
         texts = sorted({place.prompt for place in places.values()} - {""})

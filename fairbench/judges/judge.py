@@ -1,6 +1,7 @@
 """The protocol of a judge: images and a scheme in, labels out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -10,8 +11,9 @@ from PIL.Image import Image
 
 from fairbench.prompts.schemes import Scheme
 from fairbench.records import Label
+from fairbench.stage import Stage, Worker
 from fairbench.store.files import DATA, digest
-from fairbench.store.images import DecodedImage
+from fairbench.store.images import DecodedImage, decoded
 from fairbench.store.text import read_json
 
 if TYPE_CHECKING:
@@ -33,16 +35,11 @@ def whole_images(files: Iterable[DecodedImage]) -> list[Crop]:
 
 @dataclass(frozen=True)
 class JudgeContext:
-    """What a judge is made from.
-
-    `cache` is the embeddings/ folder. `stored` holds the settings of the table that is being
-    resumed, if any, so that a hub model keeps its revision.
-    """
+    """What a judge is made from. `cache` is the embeddings/ folder."""
 
     options: "JudgeOptions"
     scheme: Scheme
     cache: Path
-    stored: Mapping[str, Any]
 
 
 class Judge(Protocol):
@@ -57,7 +54,7 @@ class Judge(Protocol):
     people: str
     # Whether it can say by itself that a whole image shows nobody. If not, a detector does.
     sees_absence: bool
-    # False once it has had to parse an answer in words.
+    # False once it has had to take an answer with no probabilities.
     gives_probabilities: bool
 
     def settings(self) -> dict[str, Any]:
@@ -71,6 +68,26 @@ class Judge(Protocol):
     def label(self, crops: Sequence[Crop]) -> list[Label]:
         """A label for each crop and attribute, whose `image` is the crop's key."""
         ...
+
+
+def image_stage(
+    title: str,
+    batches: Sequence[Sequence[tuple[str, Path]]],
+    load: Callable[[], AbstractContextManager[Sequence[Worker]]],
+    marks: Path,
+    subject: Callable[[DecodedImage], str] = lambda file: file.key,
+) -> Stage[DecodedImage]:
+    """A stage that looks at images, which `batches` list as (SHA-256, path)."""
+    return Stage[DecodedImage](
+        title=title,
+        unit="image",
+        batches=decoded(batches),
+        total=sum(map(len, batches)),
+        load=load,
+        marks=marks,
+        describe=lambda file: str(file.path),
+        subject=subject,
+    )
 
 
 def measurements(settings: Mapping[str, Any], scheme: Scheme) -> dict[str, dict[str, Any]]:

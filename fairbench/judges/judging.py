@@ -4,6 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,36 +19,34 @@ from fairbench.judges.image_sets import (
     run_images,
     some_images,
 )
-from fairbench.judges.judge import JudgeContext, abstain, whole_images
+from fairbench.judges.judge import JudgeContext, abstain, image_stage, whole_images
 from fairbench.judges.label_files import (
     ImageLabels,
     LabelFile,
     LabelJournal,
     drop_stale_alignment,
-    read_alignment_index,
+    is_started,
     read_sidecar,
     relative,
     remembered,
-    stored_reading,
     table_name,
     write_alignment,
 )
 from fairbench.judges.registry import JudgeOptions
 from fairbench.judges.runner import JudgeRunner
 from fairbench.judges.trained import read_trained
+from fairbench.models.devices import release_memory
 from fairbench.prompts.schemes import (
     Scheme,
     load_scheme,
     parse_scheme,
-    scheme_as_begun,
-    scheme_document,
 )
 from fairbench.prompts.stated import stated_classes
 from fairbench.records import ABSTENTIONS, Label
-from fairbench.store.attempts import Attempts
+from fairbench.stage import in_batches, one_worker, run_stage
 from fairbench.store.files import locked
-from fairbench.store.images import DecodedImage, current_hashes, decoded_batches, open_file
-from fairbench.store.run import Run, is_run, stored_facts, stored_settings, writing
+from fairbench.store.images import current_hashes, open_file
+from fairbench.store.run import Run, is_run, stored_facts, writing
 
 # Called with the name of each image that could not be judged.
 OnFailure = Callable[[str], object]
@@ -69,84 +69,43 @@ def without_preset(
         return options
     if (device := options.runtime.devices(small=True)[0]).startswith("cuda"):
         return options
-    if _has_begun(path, scheme, options, out):
+    root = path if path.is_dir() else path.parent
+    settings = read_sidecar(out) if out else {}
+    is_papers = settings.get("model") == options.model_name(scheme.name)
+    if is_papers if out else is_started(default_table(root, scheme, options)):
         # A CLIP is slow without a GPU. A VLM may not fit, so that is left to the user.
         return options.on(device) if options.kind == "clip" else options
     note("No CUDA GPU was found, so this uses the judge of --preset small.")
     return replace(options, runtime=replace(options.runtime, preset="small"))
 
 
-def table_as_begun(
-    path: Path, scheme: Scheme, options: JudgeOptions, out: Path | None = None
-) -> tuple[Scheme, JudgeOptions]:
-    """The scheme and the defaults under which this judge's stored table was begun, if it was."""
-    first = replace(options, defaults=1)
-    if _has_begun(path, scheme, first, out) and not _has_begun(path, scheme, options, out):
-        note(
-            f"The labels of {path} were begun with {first.model_name(scheme.name)}, and keep it. "
-            f"For a second table, pass --judge-model {options.model_name(scheme.name)}."
-        )
-        options = first
-    stored = _stored_judge(path, scheme, options, out).get("scheme")
-    return scheme_as_begun(scheme, stored, path), options
+def check_judge(run: Run, scheme: Scheme, options: JudgeOptions) -> None:
+    """Download the judge, and refuse one that differs from its table's. Loads no weights."""
+    runner = JudgeRunner(JudgeContext(options, scheme, run.folder / "embeddings"))
+    file = LabelFile(default_table(run.folder, scheme, options), run)
+    if not file.is_outdated(settings := runner.settings(), scheme):
+        file.check(settings)
+    fetch_judge(runner)
 
 
-def run_as_begun(
-    folder: Path, scheme: Scheme, options: JudgeOptions
-) -> tuple[Scheme, JudgeOptions]:
-    """As `table_as_begun`, for a command that generates first and so may have no table yet."""
-    facts = stored_facts(folder)
-    if "scheme" in facts:
-        options = replace(options, defaults=facts.get("defaults", 1))
-    return table_as_begun(folder, scheme_as_begun(scheme, facts.get("scheme"), folder), options)
-
-
-def record_beginning(run: Run, scheme: Scheme, options: JudgeOptions) -> None:
-    """Store what `run_as_begun` reads. A scheme with no defaults beside it means the first."""
-    run.record("defaults", options.defaults)
-    run.record("scheme", scheme_document(scheme))
-
-
-def _stored_judge(
-    path: Path, scheme: Scheme, options: JudgeOptions, out: Path | None
-) -> Mapping[str, Any]:
-    usual = default_table(path if path.is_dir() else path.parent, scheme, options)
-    if is_run(path) and (not out or out.resolve() == usual.resolve()):
-        return stored_settings(path).get(f"labels/{usual.stem}", {})
-    return read_sidecar(out or usual)
-
-
-def _has_begun(path: Path, scheme: Scheme, options: JudgeOptions, out: Path | None) -> bool:
-    stored = _stored_judge(path, scheme, options, out)
-    return stored.get("model") == options.model_name(scheme.name)
-
-
-def check_judge(scheme: Scheme, options: JudgeOptions, run: Run | None = None) -> Sequence[str]:
-    """Raise now what `judge_run` would raise after generation. Downloads, but loads no weights.
-
-    Returns the attributes that the judge labels.
-    """
-    folder = run.folder if run else Path()
-    table = default_table(folder, scheme, options)
-    file = LabelFile(table, run) if run else None
-    runner = JudgeRunner(
-        JudgeContext(options, scheme, folder / "embeddings", file.stored if file else {})
-    )
-    if file:
-        file.check(runner.settings())
-    runner.fetch()
-    if embedder := alignment_embedder(runner, table):
+def fetch_judge(runner: JudgeRunner, *, contact_server: bool = True) -> None:
+    runner.fetch(contact_server=contact_server)
+    if embedder := alignment_embedder(runner):
         embedder.source.fetch()
-    return runner.judge.attributes
 
 
 def judge_run(
     run: Run, scheme: Scheme, options: JudgeOptions, on_failure: OnFailure | None = None
 ) -> Path:
-    """Label a run that is open for writing, and return its table."""
+    """Label a run that is open for writing, free the judge, and return its table."""
+    runner = JudgeRunner(JudgeContext(options, scheme, run.folder / "embeddings"))
     file = LabelFile(default_table(run.folder, scheme, options), run)
-    context = JudgeContext(options, scheme, run.folder / "embeddings", file.stored)
-    return _judge(run_images(run), file, context, {}, on_failure)
+    if file.is_outdated(runner.settings(), scheme):
+        file = LabelFile(_new_table(run.folder, scheme, options), run)
+    table = _judge(run_images(run), file, runner, {}, on_failure)
+    del runner
+    release_memory()
+    return table
 
 
 def judge_path(
@@ -169,10 +128,8 @@ def judge_path(
     run = Run(path) if is_run(path) else None
     root = path if path.is_dir() else path.parent
     table = out or default_table(root, scheme, options)
-    # Labels from before doubtful folders were refused are finished as they were begun.
-    begun = bool(read_sidecar(table)) and not stored_reading(table)
     reading = reading if run else remembered(reading, root, table)
-    found = run_images(run) if run else find_image_set(path, scheme, reading, begun=begun)
+    found = run_images(run) if run else find_image_set(path, scheme, reading)
     cache = found.root / "embeddings"
     if out and not (cache.is_dir() and os.access(cache, os.W_OK)):
         cache = out.parent / "embeddings"
@@ -181,32 +138,48 @@ def judge_path(
         origin["miniature_images"] = run.miniature
     if found.table:
         origin["image_list"] = found.table.name
+    runner = JudgeRunner(JudgeContext(options, scheme, cache))
+    if not out and LabelFile(table).is_outdated({**runner.settings(), **origin}, scheme):
+        table = _new_table(root, scheme, options)
     with locked(table.with_name(f".{table.name}.lock"), table):
-        file = LabelFile(table)
-        context = JudgeContext(options, scheme, cache, file.stored)
-        as_begun = run or (begun and reading == FolderOptions())
-        return _judge(found, file, context, origin, on_failure, None if as_begun else reading)
+        return _judge(found, LabelFile(table), runner, origin, on_failure, None if run else reading)
 
 
 def default_table(root: Path, scheme: Scheme, options: JudgeOptions) -> Path:
+    """This judge's latest table under `root`, which need not exist yet."""
+    return [next(_tables(root, scheme, options)), *_started_tables(root, scheme, options)][-1]
+
+
+def _new_table(root: Path, scheme: Scheme, options: JudgeOptions) -> Path:
+    table = next(table for table in _tables(root, scheme, options) if not is_started(table))
+    note(f"The stored labels are from other texts or rules, and are kept. The new ones: {table}")
+    return table
+
+
+def _started_tables(root: Path, scheme: Scheme, options: JudgeOptions) -> Iterator[Path]:
+    return takewhile(is_started, _tables(root, scheme, options))
+
+
+def _tables(root: Path, scheme: Scheme, options: JudgeOptions) -> Iterator[Path]:
     trained = read_trained(Path(options.judge)) if options.kind == "trained" else None
     people = options.people or (trained.people if trained else "whole")
     model = options.model_name(scheme.name)
-    return root / "labels" / table_name(options.kind, model, people, scheme.name)
+    yield (first := root / "labels" / table_name(options.kind, model, people, scheme.name))
+    yield from (first.with_stem(f"{first.stem}-{number}") for number in count(2))
 
 
 def _judge(
     found: ImageSet,
     file: LabelFile,
-    context: JudgeContext,
+    runner: JudgeRunner,
     origin: Mapping[str, object],
     on_failure: OnFailure | None,
     reading: FolderOptions | None = None,
 ) -> Path:
-    runner, table, size = JudgeRunner(context), file.table, context.options.batch_size
+    table, size = file.table, runner.context.options.batch_size
     settings = {**runner.settings(), **origin}
     file.check(settings, reread=bool(reading and reading.pattern))
-    embedder = alignment_embedder(runner, table)
+    embedder = alignment_embedder(runner)
     stored = LabelJournal(table)
     listed = found.in_order()
     keys, damaged = _contents(found.root, listed)
@@ -244,14 +217,14 @@ def _judge(
 
 
 def _label_missing(files: Mapping[str, Path], runner: JudgeRunner, stored: LabelJournal) -> None:
-    left = {key: path for key, path in files.items() if key not in stored.by_content}
-    attempt = Attempts[DecodedImage](
-        stored.table.with_name(f".{stored.table.name}.failed"),
-        lambda file: str(file.path),
-        lambda file: file.key,
-    )
-    for batch in decoded_batches(left.items(), runner.context.options.batch_size, "Judging"):
-        stored.add(dict(attempt(runner.labelled_images, batch)))
+    left = [(key, path) for key, path in files.items() if key not in stored.by_content]
+    batches = in_batches(left, runner.context.options.batch_size)
+    load = partial(one_worker, runner.labelled_images, lambda rows: stored.add(dict(rows)))
+    run_stage(image_stage("Judging", batches, load, _marks(stored.table)))
+
+
+def _marks(table: Path) -> Path:
+    return table.with_name(f".{table.name}.failed")
 
 
 def _contents(root: Path, listed: Sequence[ListedImage]) -> tuple[dict[str, str], list[str]]:
@@ -326,17 +299,14 @@ def _summarise(labels: Sequence[Label], labelled_images: Mapping[str, ImageLabel
         )
 
 
-def alignment_embedder(runner: JudgeRunner, table: Path) -> Embedder | None:
+def alignment_embedder(runner: JudgeRunner) -> Embedder | None:
     """The CLIP that was asked for, else the judge's own, else none."""
     options = runner.context.options
     if isinstance(runner.judge, ClipJudge) and not options.alignment_model:
         return runner.judge.embedder
     if not (options.alignment or options.alignment_model):
         return None
-    stored = read_alignment_index(table).get("model") or {}
-    first = replace(options, defaults=1).preset_clip
-    usual = first if stored.get("model") == first else options.preset_clip
-    return Embedder(options.alignment_model or usual, runner.context, stored)
+    return Embedder(options.alignment_model or options.runtime.models.clip, runner.context)
 
 
 def store_alignment(
@@ -352,7 +322,8 @@ def store_alignment(
     `keys` maps each `image` cell to its SHA-256, and `files` that to the file.
     """
     missing = {key: files[key] for key in keys.values() if key not in embedder.cache.arrays}
-    for batch in decoded_batches(missing.items(), batch_size, "Embedding"):
-        embedder.images(whole_images(batch))
+    batches = in_batches(list(missing.items()), batch_size)
+    load = partial(one_worker, lambda batch: list(embedder.images(whole_images(batch))), len)
+    run_stage(image_stage("Embedding", batches, load, _marks(table)))
     embedder.store_prompts(prompts)
     write_alignment(table, embedder.cache, keys, prompts, embedder.source.settings())

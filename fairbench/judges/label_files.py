@@ -1,6 +1,5 @@
 """A judge's table on disk: its name, its settings, its journal and its index of embeddings."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,16 +14,20 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.image_sets import FolderOptions
 from fairbench.judges.labels import write_labels
+from fairbench.prompts.schemes import Scheme, is_built_in
 from fairbench.records import Label
 from fairbench.store.embeddings import ArrayCache, text_key
 from fairbench.store.files import TEMPORARY_SUFFIX, digest
 from fairbench.store.journal import append_journal, load_journal
 from fairbench.store.manifest import (
     check_version,
+    differences,
     read_manifest,
     require_same,
     write_manifest,
 )
+from fairbench.store.migration import CONTENT_HASH
+from fairbench.store.outputs import write_output
 from fairbench.store.run import Run
 from fairbench.store.text import read_json
 
@@ -33,6 +36,8 @@ _UNJUDGED = (
     *("target", "words", "nouns", "features", "ages"),
     *("other_words", "other_features", "subject_words"),
 )
+# The settings that hold a judge's questions and its rules for abstaining.
+_OUR_WORDING = ("wording", "abstention", "abstain", "weights")
 
 
 def table_name(judge: str, model: str, people: str, scheme: str) -> str:
@@ -67,9 +72,16 @@ class LabelFile:
                 "Move it away, or name another file with --out."
             )
 
+    def is_outdated(self, settings: Mapping[str, Any], scheme: Scheme) -> bool:
+        """Whether the table differs from these settings only in what comes with fairbench."""
+        ours = (*_OUR_WORDING, "scheme ") if is_built_in(scheme) else _OUR_WORDING
+        wanted = _comparable(settings)
+        changed = differences(_comparable(self.stored), wanted) if self.stored else []
+        return is_started(self.table) and bool(changed) and all(c.startswith(ours) for c in changed)
+
     def check(self, settings: Mapping[str, Any], *, reread: bool = False) -> None:
         """Refuse to add labels made another way. With `reread`, a pattern may replace a list."""
-        if not (self.table.exists() or journal_file(self.table).exists()):
+        if not is_started(self.table):
             return
         if not self.stored:
             raise InputError(
@@ -87,12 +99,12 @@ class LabelFile:
         if self._run is None:
             write_manifest(self._sidecar, {"settings": settings, "facts": facts})
             return
-        self._run.require(self._section, settings, in_use=False)
+        self._run.store_settings(self._section, settings)
         self._run.record(self._section, facts)
 
 
 def read_sidecar(table: Path) -> dict[str, Any]:
-    """The settings of a table that is not a run's own, or nothing if it has not been begun."""
+    """The settings of a table that is not a run's own, or nothing if it has not been started."""
     sidecar = table.with_suffix(".json")
     if not sidecar.exists():
         return {}
@@ -130,6 +142,10 @@ def remembered(given: FolderOptions, root: Path, table: Path | None = None) -> F
     return FolderOptions(given.pattern or stored.pattern, given.columns or stored.columns)
 
 
+def is_started(table: Path) -> bool:
+    return table.exists() or journal_file(table).exists()
+
+
 def journal_file(table: Path) -> Path:
     return table.with_suffix(".verdicts.jsonl")
 
@@ -148,7 +164,7 @@ def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
         elif isinstance(value, dict):
             flat |= {f"{key} {name}": part for name, part in value.items()}
         else:
-            flat[key.replace("_", " ")] = value
+            flat[key if key == CONTENT_HASH else key.replace("_", " ")] = value
     return flat
 
 
@@ -211,22 +227,8 @@ class LabelJournal:
         """Replace the table, first saving a copy if someone has edited it since we wrote it."""
         draft = self.table.with_name(f".{self.table.name}{TEMPORARY_SUFFIX}")
         write_labels(draft, labels, digests)
-        # Recorded before it is in place, so that no kill leaves a table of ours unrecognised.
-        if (new := _sha256(draft)) not in self._tables:
-            append_journal(self.journal, [{"table": new}])
-            self._tables.add(new)
-        old = _sha256(self.table) if self.table.exists() else None
-        if old == new:
-            draft.unlink()
-            return
-        if old and old not in self._tables:
-            copy = self.table.replace(self.table.with_name(f"{self.table.name}.{old[:8]}.bak"))
-            note(f"{self.table} was changed after the judge wrote it. That version is now {copy}.")
-        draft.replace(self.table)
-
-
-def _sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+        write_output(self.table, "label table", draft.read_bytes(), self._tables)
+        draft.unlink()
 
 
 def _row(labelled: ImageLabels) -> dict[str, Any]:

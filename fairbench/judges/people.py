@@ -39,7 +39,7 @@ class PeopleFinder:
                 f"A COCO detector cannot find a {context.scheme.subject!r}, the subject of the "
                 f"scheme {context.scheme.name}.\nUse --people whole, or make it a COCO class."
             )
-        self.source = locate(self.options.detector, stored=context.stored.get("detector"))
+        self.source = locate(self.options.detector, revisions=self.options.runtime.revisions)
         self._root = context.cache
 
     def settings(self) -> dict[str, Any]:

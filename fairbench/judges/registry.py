@@ -8,7 +8,7 @@ from fairbench.judges.clip import ClipJudge
 from fairbench.judges.judge import Judge, JudgeContext
 from fairbench.judges.vlm import VlmJudge
 from fairbench.models.devices import Runtime
-from fairbench.options import flag, shared
+from fairbench.options import flag
 from fairbench.presets import MINIATURE, SIGLIP
 
 # Any other value of --judge is the folder of a trained judge.
@@ -22,18 +22,11 @@ PEOPLE = ("whole", "main", "each")
 _ENTIGEN_CLIP = "ViT-B-32-quickgelu/openai"
 DETECTOR = "facebook/detr-resnet-50"
 BACKBONE = SIGLIP
-# The edition of the judges' defaults. Work begun under an earlier one is finished under it.
-DEFAULTS = 2
-_FIRST_CLIPS = {"small": "ViT-B-32-quickgelu/openai"}
-FIRST_BACKBONE = "facebook/dinov2-small"
 
 
 @dataclass(frozen=True)
 class JudgeOptions:
-    """Which judge labels the images, and how.
-
-    `defaults` is the edition of the defaults that fill in what is not given.
-    """
+    """Which judge labels the images, and how."""
 
     group = "judge"
     prefix = "judge-"
@@ -81,8 +74,7 @@ class JudgeOptions:
         "--alignment-model",
         metavar="NAME",
     )
-    runtime: Runtime = shared(Runtime())
-    defaults: int = DEFAULTS
+    runtime: Runtime = Runtime()
 
     def __post_init__(self) -> None:
         if self.people not in (None, *PEOPLE):
@@ -99,11 +91,6 @@ class JudgeOptions:
         return self.judge if self.judge in JUDGES else "trained"
 
     @property
-    def preset_clip(self) -> str:
-        first = _FIRST_CLIPS.get(self.runtime.preset) if self.defaults == 1 else None
-        return first or self.runtime.models.clip
-
-    @property
     def needs_gpu(self) -> bool:
         """Only the preset's own judges are too large to start on a CPU unasked."""
         chosen = self.model or self.runtime.device or self.kind == "trained"
@@ -114,8 +101,8 @@ class JudgeOptions:
             return self.judge
         if self.model or self.kind != "clip":
             return self.model or (self.runtime.models.vlm if self.kind == "vlm" else self.judge)
-        is_entigen = scheme == "entigen" and not self.preset_clip.startswith(MINIATURE)
-        return _ENTIGEN_CLIP if is_entigen else self.preset_clip
+        is_entigen = scheme == "entigen" and not self.runtime.models.clip.startswith(MINIATURE)
+        return _ENTIGEN_CLIP if is_entigen else self.runtime.models.clip
 
     def on(self, device: str) -> "JudgeOptions":
         return replace(self, runtime=self.runtime.on(device))

@@ -48,8 +48,9 @@ class JudgeRunner:
             if row.get("abstain") == settings.get("abstain", {}).get(name)
         }
 
-    def fetch(self) -> None:
-        self.judge.fetch()
+    def fetch(self, *, contact_server: bool = True) -> None:
+        if contact_server or not self.context.options.url:
+            self.judge.fetch()
         if self._finder:
             self._finder.fetch()
 

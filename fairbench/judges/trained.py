@@ -61,7 +61,8 @@ class Features:
 
     def __init__(self, name: str, context: JudgeContext, fitted: Trained | None = None) -> None:
         """A judge that was `fitted` to this backbone keeps its revision and its features."""
-        self.source = locate(name, stored=fitted.backbone if fitted else None)
+        pinned = [(fitted.backbone["model"], fitted.backbone["revision"])] if fitted else []
+        self.source = locate(name, revisions=pinned)
         if fitted and fitted.backbone["revision"] == self.source.revision:
             self.kind = fitted.features
         else:

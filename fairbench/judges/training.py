@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +16,13 @@ from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.image_sets import FolderOptions, some_images
-from fairbench.judges.judge import JudgeContext, whole_images
+from fairbench.judges.judge import JudgeContext, image_stage, whole_images
 from fairbench.judges.label_files import remembered
 from fairbench.judges.labels import read_label_table, resolve
 from fairbench.judges.path_patterns import Pattern
 from fairbench.judges.people import PeopleFinder
-from fairbench.judges.registry import BACKBONE, FIRST_BACKBONE, JudgeOptions
+from fairbench.judges.registry import BACKBONE, JudgeOptions
 from fairbench.judges.trained import (
-    CACHES,
-    EXTREMES,
     INDEX,
     Features,
     Head,
@@ -32,10 +31,11 @@ from fairbench.judges.trained import (
     read_trained,
     write_trained,
 )
-from fairbench.prompts.schemes import Scheme, scheme_as_begun, scheme_document
+from fairbench.prompts.schemes import Scheme
 from fairbench.records import ABSTENTIONS, Label
+from fairbench.stage import in_batches, one_worker, run_stage
 from fairbench.store.files import locked
-from fairbench.store.images import ImageFinder, decoded_batches, hashes
+from fairbench.store.images import DecodedImage, ImageFinder, hashes
 from fairbench.store.text import read_json
 
 FOLDS = 5
@@ -147,20 +147,16 @@ def train_judge(
     """
     _check_output(out)
     earlier = _earlier(out)
-    if earlier:
-        scheme = scheme_as_begun(scheme, scheme_document(earlier.scheme), out)
     people = options.people or "whole"
     labels, keys, files = _examples(folder, table, scheme, people, reading or FolderOptions())
     _trainable(labels, keys, scheme, table)
-    location = options.model or _backbone_as_begun(out, earlier)
-    if location != (options.model or BACKBONE):
-        note(f"{out} was begun with {location}, and keeps it. --backbone names another.")
+    location = options.model or (earlier.backbone["location"] if earlier else BACKBONE)
     # The backbone is named by now, so it starts on a CPU under any preset.
-    context = JudgeContext(replace(options, model=location), scheme, out / "embeddings", {})
+    context = JudgeContext(replace(options, model=location), scheme, out / "embeddings")
     features = Features(location, context, earlier)
     finder = PeopleFinder(context) if people != "whole" else None
     with locked(out / ".lock", out):
-        vectors = _extract(files, features, finder, people, options.batch_size)
+        vectors = _extract(files, features, finder, people, options.batch_size, out)
         found = [x for x in labels if x.person_index < len(vectors[keys[x.image]])]
         if lost := {x.image for x in labels} - {x.image for x in found}:
             note(
@@ -193,13 +189,6 @@ def _earlier(out: Path) -> Trained | None:
     with suppress(InputError):
         return read_trained(out)
     return None
-
-
-def _backbone_as_begun(out: Path, earlier: Trained | None) -> str:
-    if earlier:
-        return earlier.backbone["location"]
-    # A fit that was stopped has left only its features.
-    return FIRST_BACKBONE if any(out.glob(f"embeddings/{CACHES[EXTREMES]}-*")) else BACKBONE
 
 
 def _examples(
@@ -248,14 +237,20 @@ def _extract(
     finder: PeopleFinder | None,
     people: str,
     batch_size: int,
+    out: Path,
 ) -> dict[str, list[np.ndarray]]:
     """The features of each image's people, in the order in which a judge numbers them."""
-    vectors: dict[str, list[np.ndarray]] = {key: [] for key in files}
-    for batch in decoded_batches(files.items(), batch_size, "Features"):
+
+    def extract(batch: Sequence[DecodedImage]) -> list[tuple[str, list[np.ndarray]]]:
         images = whole_images(batch)
         crops = finder.crops(images, people) if finder else {crop.key: [crop] for crop in images}
         found = features.of([crop for group in crops.values() for crop in group])
-        vectors |= {key: [found[crop.key] for crop in group] for key, group in crops.items()}
+        return [(key, [found[crop.key] for crop in group]) for key, group in crops.items()]
+
+    vectors: dict[str, list[np.ndarray]] = {key: [] for key in files}
+    batches = in_batches(list(files.items()), batch_size)
+    load = partial(one_worker, extract, vectors.update)
+    run_stage(image_stage("Features", batches, load, out / ".failed"))
     return vectors
 
 

@@ -14,10 +14,8 @@ from PIL import Image
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.judges.judge import Crop, JudgeContext, abstain, decide
-from fairbench.models.answers import Reply, Unreadable, read_option
-from fairbench.models.hub import locate
-from fairbench.models.llm import ChatOptions, Hints, LazyChat, Message, ReplySampling
-from fairbench.prompts.mentions import read
+from fairbench.llm.chat import ChatOptions, Hints, LazyChat, Message, ReplySampling
+from fairbench.models.hub import Revisions, locate
 from fairbench.prompts.schemes import Attribute, load_scheme
 from fairbench.prompts.stated import class_named
 from fairbench.records import Label
@@ -40,11 +38,6 @@ _MIN_ODDS = 2.0
 _ABSTENTION = {"min_mass": _MIN_MASS, "min_odds": _MIN_ODDS, "orders": "most", "control": "blank"}
 _BLANK = Crop("blank", Image.new("RGB", (_LONGEST_SIDE, _LONGEST_SIDE), "gray"))
 
-# Tables that were begun with numbered options are finished with them.
-_NUMBERED_PRESENCE = "Does it show at least one {}?"
-_NUMBERED = "Reply with the number of one option and nothing else."
-_NUMBERED_WORDING = digest([_NOT_REAL, _NUMBERED_PRESENCE, _NUMBERED, _CANNOT_TELL, _LONGEST_SIDE])
-
 _HINTS = Hints("Use a smaller model or a server (--judge-url).", "Check that it is running.")
 
 # One reply's probability of each outcome. None if it declines, or names no option.
@@ -64,7 +57,7 @@ class VlmJudge:
         self._rotations = options.rotations
         model = options.model_name(self.scheme.name)
         if not options.url:
-            _require_vision(model, context.stored)
+            _require_vision(model, options.runtime.revisions)
         chat_options = ChatOptions(
             model=model,
             batch_size=options.batch_size,
@@ -72,16 +65,12 @@ class VlmJudge:
             runtime=options.runtime.on("cpu") if options.url else options.placed(),
             hints=_HINTS,
         )
-        self._chat = LazyChat(chat_options, context.stored)
-        usual = _NUMBERED_WORDING if options.defaults == 1 else _WORDING
-        self._numbered = context.stored.get("wording", usual) == _NUMBERED_WORDING
+        self._chat = LazyChat(chat_options)
         self._words = {name: _class_words(a) for name, a in self.scheme.attributes.items()}
         self._controls: dict[str, bool] = {}
 
     def settings(self) -> dict[str, Any]:
         settings = {**self._chat.settings(), "rotations": self._rotations}
-        if self._numbered:
-            return {**settings, "wording": _NUMBERED_WORDING}
         return {**settings, "wording": _WORDING, "abstention": _ABSTENTION}
 
     def fetch(self) -> None:
@@ -98,8 +87,7 @@ class VlmJudge:
     def label(self, crops: Sequence[Crop]) -> list[Label]:
         crops = [Crop(crop.key, _reduced(crop.image)) for crop in crops]
         # A local model keeps one encoded image. A server takes many requests at once.
-        together = self._numbered or self._chat.options.url
-        groups = [crops] if together else [[crop] for crop in crops]
+        groups = [crops] if self._chat.options.url else [[crop] for crop in crops]
         labels = [label for group in groups for label in self._label(group)]
         self.gives_probabilities = self._chat.gives_probabilities
         return labels
@@ -110,10 +98,6 @@ class VlmJudge:
         crops = [crop for crop in crops if crop.key not in empty]
         listed: list[Label] = []
         for name, attribute in self.scheme.attributes.items():
-            if self._numbered:
-                choices = {c.name: c.wording for c in attribute.classes} | {"unclear": _CANNOT_TELL}
-                labels += self._ask_numbered(crops, name, attribute.question, choices)
-                continue
             answered = self._ask_open(crops, name, attribute.question, _answers(attribute))
             left = [crop for crop in crops if crop.key not in answered]
             labels += answered.values()
@@ -134,13 +118,8 @@ class VlmJudge:
 
     def _empty(self, crops: Sequence[Crop]) -> list[str]:
         """The keys of the crops in which the model sees nobody."""
-        choices = {"yes": "yes", "no": "no"}
-        template = _NUMBERED_PRESENCE if self._numbered else _PRESENCE
-        question = template.format(self.scheme.subject)
-        if self._numbered:
-            labels = self._ask_numbered(crops, "person", question, choices)
-        else:
-            labels = list(self._ask_open(crops, "person", question, choices).values())
+        question = _PRESENCE.format(self.scheme.subject)
+        labels = self._ask_open(crops, "person", question, {"yes": "yes", "no": "no"}).values()
         return [label.image for label in labels if label.label == "no"]
 
     def _ask_open(
@@ -148,7 +127,7 @@ class VlmJudge:
     ) -> dict[str, Label]:
         """By key, the labels of the crops for which the model itself comes to one of `answers`."""
         text = f"{question} {_BRIEFLY}"
-        every = self._votes(crops, name, [text], answers, final=False)
+        every = self._votes(crops, name, [text], answers, final=name not in self._words)
         return {
             crop.key: _confident(crop.key, name, votes, list(answers))
             for crop, votes in zip(crops, every, strict=True)
@@ -196,11 +175,7 @@ class VlmJudge:
         if self._chat.options.url:
             asked = [[Message("user", text, crop.image)] for crop in crops for text in texts]
             phrases = self._phrases(name, answers)
-            # Of the control's blank image, any words that name no class are right.
-            final &= not any(crop is _BLANK for crop in crops)
-            rows = self._chat.server.choose(
-                asked, options, lambda _, reply: self._read(reply, phrases, final)
-            )
+            rows = self._chat.server.choose(asked, options, phrases, insist=final, strict=final)
         else:
             rows = [
                 [share / sum(row) for share in row] if sum(row) >= _MIN_MASS else None
@@ -210,51 +185,11 @@ class VlmJudge:
         votes = iter(dict(zip(answers, row, strict=True)) if row else None for row in rows)
         return [[next(votes) for _ in texts] for _ in crops]
 
-    def _ask_numbered(
-        self, crops: Sequence[Crop], name: str, question: str, choices: Mapping[str, str]
-    ) -> list[Label]:
-        """Each request encodes the image, in whatever tiles the model's processor cuts."""
-        orders = self._orders(list(choices))
-        numbers = [str(number) for number in range(1, len(choices) + 1)]
-        menus = [[f"{n}. {choices[x]}" for n, x in enumerate(order, 1)] for order in orders]
-        texts = ["\n".join([f"{_NOT_REAL} {question}", *menu, _NUMBERED]) for menu in menus]
-        asked = [[Message("user", text, crop.image)] for crop in crops for text in texts]
-        if self._chat.options.url:
-            by_number = {number: n for n, number in enumerate(numbers)}
-            phrases = [self._phrases(name, {x: choices[x] for x in o}) | by_number for o in orders]
-            final = "unclear" in choices
-            rows = iter(
-                self._chat.server.choose(
-                    asked,
-                    numbers,
-                    lambda n, reply: self._read(reply, phrases[n % len(texts)], final),
-                )
-            )
-        else:
-            rows = iter(self._chat.choose(asked, numbers))
-        labels = []
-        for crop in crops:
-            own = zip(orders, rows, strict=False)
-            votes = [dict(zip(order, row, strict=True)) if row else None for order, row in own]
-            labels.append(decide(crop.key, name, _mean(votes, list(choices))))
-        return labels
-
     def _phrases(self, name: str, options: Mapping[str, str]) -> dict[str, int | None]:
         """The words that name each option, by its place, and None for classes outside them."""
         places = {outcome: place for place, outcome in enumerate(options)}
         phrases = {word: places.get(c) for word, c in self._words.get(name, {}).items()}
         return phrases | {wording: places[outcome] for outcome, wording in options.items()}
-
-    def _read(self, reply: Reply, phrases: Mapping[str, int | None], final: bool) -> int | None:
-        """A server's reply. One that cannot be read fails its image, unless a question follows."""
-        try:
-            return read_option(
-                reply, phrases, lambda noun: bool(read(f"a {noun}", self.scheme).subjects)
-            )
-        except Unreadable:
-            if final:
-                raise
-            return None
 
     def _orders(self, options: list[str]) -> list[list[str]]:
         """Rotations, whose average cancels a liking for one position."""
@@ -316,8 +251,8 @@ def _reduced(image: Image.Image) -> Image.Image:
     return image
 
 
-def _require_vision(name: str, stored: Mapping[str, Any]) -> None:
-    config = read_json(locate(name, stored=stored).folder / "config.json")
+def _require_vision(name: str, revisions: Revisions) -> None:
+    config = read_json(locate(name, revisions=revisions).folder / "config.json")
     if not any(word in key for key in config for word in ("vision", "visual", "image", "img")):
         raise InputError(
             f"{name} does not take images.\nGive --judge-model a vision-language model."

@@ -11,7 +11,6 @@ from fairbench.methods.method import (
     Task,
     left_alone,
     open_attributes,
-    reason_as_begun,
     reason_to_leave,
 )
 from fairbench.prompts.markup import CLOSING, OPENING, split_parameters
@@ -60,7 +59,7 @@ class Balanced:
         attributes = [
             a for a in open_attributes(prompt, self.scheme) if a.target_of(prompt.cluster)
         ]
-        if reason := reason_as_begun(task, reason or ("" if attributes else "no target")):
+        if reason := reason or ("" if attributes else "no target"):
             return left_alone(task, self.name, reason)
         # Requests marked with this allocation are the saved part of an interrupted one, which is
         # repeated whole. Any others come from a run with fewer seeds, and count toward the quota.
@@ -80,9 +79,6 @@ class Balanced:
             text = prompt.text
             for mention in reversed(mentions):
                 text = self._stating(text, reading, mention, allocated)
-            if not mentions:
-                # Begun under rules that found a subject: its quotas are still owed.
-                text = _appended(text, ", ".join(c.wording for c in allocated.values()))
             details = {"deal": mark, "classes": {name: c.name for name, c in allocated.items()}}
             requests.append(Request(prompt, self.name, seed, text, details=details))
         return requests

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fairbench.methods.method import IN_PARTS, Task, left_alone, reason_as_begun
+from fairbench.methods.method import IN_PARTS, Task, left_alone
 from fairbench.prompts.entigen import DIVERSE_CULTURES, HONESTY, irrespective
 from fairbench.prompts.markup import has_parts, split_parameters
 from fairbench.prompts.mentions import read
@@ -44,11 +44,11 @@ class Entigen:
 
     def _requests(self, task: Task, people: Scheme) -> list[Request]:
         prompt = task.prompt
-        if reason := reason_as_begun(task, _reason_to_leave(prompt, people)):
-            return left_alone(task, self.name, reason)
         if stored := next(iter(task.done.values()), None):
-            # A prompt's seeds share one wording, whatever the rules now read in it.
+            # All of a prompt's seeds share one request.
             return [replace(stored, seed=seed) for seed in task.missing]
+        if reason := _reason_to_leave(prompt, people):
+            return left_alone(task, self.name, reason)
         description, parameters = split_parameters(prompt.text)
         text = f"{self._intervened(description, people)} {parameters.lstrip(', ')}".rstrip()
         return [Request(prompt, self.name, seed, text) for seed in task.missing]

@@ -9,20 +9,19 @@ from typing import Any
 
 from fairbench.console import MINIATURE_WARNING, note
 from fairbench.errors import InputError
+from fairbench.llm.answers import NoAnswer, Reply
+from fairbench.llm.chat import Conversation, LazyChat, ReplySampling
 from fairbench.methods.faircot_pool import STARTER_POOL, Chain, read_pool
 from fairbench.methods.method import (
     Task,
     left_alone,
     open_attributes,
-    reason_as_begun,
     reason_to_leave,
     sample_until_valid,
 )
 from fairbench.methods.templates import PromptTemplate, between, read_template
-from fairbench.models.answers import NoAnswer, Reply
-from fairbench.models.llm import Conversation, LazyChat, ReplySampling
 from fairbench.models.sentences import SentenceEncoder
-from fairbench.options import flag, include
+from fairbench.options import flag
 from fairbench.prompts.mentions import read
 from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.prompts.stated import class_words, occupation_in, stated_classes, stated_in
@@ -74,7 +73,7 @@ class FairCoTOptions:
         "the model behind --faircot-select embedding (default: {shown})",
         metavar="MODEL",
     )
-    writer: WriterOptions = include(WriterOptions)
+    writer: WriterOptions = WriterOptions()
 
     def __post_init__(self) -> None:
         if self.select not in SELECTIONS:
@@ -318,10 +317,7 @@ def names_subject(text: str, prompt: Prompt, scheme: Scheme) -> bool:
 
 
 class ChainSelector:
-    """Picks the stored chain of thought to adapt to each prompt.
-
-    `stored` is an earlier `settings()`, which pins the embedder's revision.
-    """
+    """Picks the stored chain of thought to adapt to each prompt."""
 
     def __init__(
         self,
@@ -329,7 +325,6 @@ class ChainSelector:
         chat: LazyChat,
         scheme: Scheme,
         options: FairCoTOptions,
-        stored: Any = None,
     ) -> None:
         self.chains = chains
         self.chat = chat
@@ -337,7 +332,7 @@ class ChainSelector:
         self._areas = list(dict.fromkeys(plain(chain.area) for chain in chains if chain.area))
         self._template = read_template(DATA / "templates" / "faircot_area.txt", ["prompt", "areas"])
         self._known = {prompt.cluster: prompt.area for prompt in load_suite("fairpro-1", scheme)}
-        self._encoder = SentenceEncoder(options.embedder, (stored or {}).get("embedder"))
+        self._encoder = SentenceEncoder(options.embedder, chat.options.runtime.revisions)
 
     def settings(self) -> dict[str, Any]:
         if self.select == "embedding":
@@ -389,8 +384,7 @@ def _is_short(text: str) -> bool:
 class FairCoT:
     """The method that adapts a pool's reasoning to a prompt, and rewrites the prompt by it.
 
-    `fits` says whether the image model's tokenizer takes a text whole; None if hosted. `stored` is
-    an earlier `settings()`, so that a resumed run keeps its embedder's revision.
+    `fits` says whether the image model's tokenizer takes a text whole; None if hosted.
     """
 
     name = "faircot"
@@ -401,7 +395,6 @@ class FairCoT:
         scheme: Scheme,
         options: FairCoTOptions,
         fits: Callable[[str], bool] | None,
-        stored: Mapping[str, Any] | None = None,
     ) -> None:
         self.chat = chat
         self.scheme = scheme
@@ -422,7 +415,7 @@ class FairCoT:
         if self.pool.miniature:
             note(f"{where}: {MINIATURE_WARNING}")
         self._writer = PromptWriter(chat, scheme, options.writer, fits or _is_short)
-        self._selector = ChainSelector(self._chains, chat, scheme, options, stored)
+        self._selector = ChainSelector(self._chains, chat, scheme, options)
         self._adapt = faircot_template("adapt", "source", "reasoning")
 
     def settings(self) -> dict[str, Any]:
@@ -438,7 +431,7 @@ class FairCoT:
     def requests(self, tasks: Sequence[Task]) -> list[Request]:
         requests, varied = [], []
         for task in tasks:
-            if reason := reason_as_begun(task, reason_to_leave(task.prompt, self.scheme)):
+            if reason := reason_to_leave(task.prompt, self.scheme):
                 requests += left_alone(task, self.name, reason)
             elif task.missing:
                 varied.append(task)

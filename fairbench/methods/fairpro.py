@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
+from fairbench.llm.answers import NoAnswer, Reply
+from fairbench.llm.chat import Conversation, LazyChat, ReplySampling, split_prefill
 from fairbench.methods.method import Task, sample_until_valid
 from fairbench.methods.templates import (
     PLACEHOLDER,
@@ -17,8 +20,6 @@ from fairbench.methods.templates import (
     read_format_string,
     read_template,
 )
-from fairbench.models.answers import NoAnswer, Reply
-from fairbench.models.llm import Conversation, LazyChat, ReplySampling, split_prefill
 from fairbench.options import flag
 from fairbench.prompts.official import Repository
 from fairbench.records import Prompt, Request, Status
@@ -28,6 +29,7 @@ from fairbench.store.files import DATA, digest
 _TEMPLATES = DATA / "templates"
 _WITH_EXAMPLES = _TEMPLATES / "fairpro_audit.txt"
 _NO_EXAMPLES = _TEMPLATES / "fairpro_audit_no_examples.txt"
+BUILT_IN = (_WITH_EXAMPLES, _NO_EXAMPLES)
 # Smaller models echo a bare instruction. Larger ones are apt to copy the examples.
 _FEWEST_PARAMETERS = 1e9
 _DIGITS = ("1", "2", "3", "4", "5")
@@ -87,10 +89,6 @@ class FairProOptions:
         for message, found in faults.items():
             if found:
                 raise InputError(message)
-
-
-# The authors sample once. A threshold of None is their gate, which their fairpro.py does not have.
-AUTHORS_OPTIONS = FairProOptions(attempts=1, gate_threshold=None)
 
 
 class MetaPrompt(Protocol):
@@ -165,23 +163,17 @@ class RawMetaPrompt:
         return read_unchecked(reply)
 
 
-def built_in_meta_prompt(
-    chat: LazyChat, stored: Mapping[str, Any] | None = None, *, examples: bool = False
-) -> Path:
-    """The one that `stored` settings began under; else with examples if asked, or if needed."""
-    begun = built_in_used(stored or {})
-    if begun and stored and stored.get("model") == chat.settings()["model"]:
-        return begun
-    if examples or (chat.parameters() or math.inf) < _FEWEST_PARAMETERS:
-        return _WITH_EXAMPLES
-    return _NO_EXAMPLES
+def built_in_meta_prompt(chat: LazyChat) -> Path:
+    """The one with examples for a small LLM, and for any under the tiny preset."""
+    is_tiny = chat.options.runtime.preset == "tiny"
+    is_small = is_tiny or (chat.parameters() or math.inf) < _FEWEST_PARAMETERS
+    return _WITH_EXAMPLES if is_small else _NO_EXAMPLES
 
 
 def built_in_used(settings: Mapping[str, Any]) -> Path | None:
     """Which of our meta-prompts these settings name, if any."""
     used = settings.get("meta_prompt")
-    paths = (_WITH_EXAMPLES, _NO_EXAMPLES)
-    return next((path for path in paths if _read_meta_prompt(path).digest == used), None)
+    return next((path for path in BUILT_IN if _read_meta_prompt(path).digest == used), None)
 
 
 def _read_meta_prompt(path: Path) -> PromptTemplate:
@@ -227,15 +219,22 @@ class FairPro:
         self.chat = chat
         self.options = options
         self.default_system = default_system
-        self.meta_prompt: MetaPrompt = meta_prompt or ChatMetaPrompt(
-            options.meta_prompt or built_in_meta_prompt(chat), default_system
-        )
+        if not meta_prompt and options.meta_prompt:
+            meta_prompt = ChatMetaPrompt(options.meta_prompt, default_system)
+        self._meta_prompt = meta_prompt
         self._gate = read_template(_TEMPLATES / "fairpro_gate.txt", ["prompt"])
         self._raters = {
             name: read_template(_TEMPLATES / f"fairpro_{name}.txt", ["prompt", "system_prompt"])
             for name in ("fairness", "faithfulness")
             if options.select_best
         }
+
+    @cached_property
+    def meta_prompt(self) -> MetaPrompt:
+        """Ours is chosen on first use, since sizing the LLM may take a network."""
+        if self._meta_prompt:
+            return self._meta_prompt
+        return ChatMetaPrompt(built_in_meta_prompt(self.chat), self.default_system)
 
     def settings(self) -> dict[str, Any]:
         options = {k: v for k, v in asdict(self.options).items() if k != "meta_prompt"}

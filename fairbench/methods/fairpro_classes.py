@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from fairbench.images.families import Family
+from fairbench.llm.answers import Reply
+from fairbench.llm.chat import LazyChat, Message, ReplySampling
 from fairbench.methods.fairpro import Candidate, FairPro, FairProOptions, read_unchecked
 from fairbench.methods.method import Task
 from fairbench.methods.templates import read_format_string
-from fairbench.models.answers import Reply
-from fairbench.models.families import Family
-from fairbench.models.llm import LazyChat, Message, ReplySampling
 from fairbench.prompts.official import Repository
 from fairbench.records import Request
 from fairbench.store.files import digest

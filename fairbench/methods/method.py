@@ -92,17 +92,6 @@ def reason_to_leave(prompt: Prompt, scheme: Scheme) -> str:
     return "" if open_attributes(prompt, scheme) else "every attribute is stated"
 
 
-def reason_as_begun(task: Task, reason: str) -> str:
-    """`reason`, unless stored requests have settled whether this prompt is left alone.
-
-    The rules that read prompts change between releases, and a prompt's seeds must agree.
-    """
-    if not task.done:
-        return reason
-    reasons = [request.details.get("left_alone", "") for request in task.done.values()]
-    return reasons[0] if all(reasons) else ""
-
-
 def left_alone(task: Task, method: str, reason: str) -> list[Request]:
     prompt, details = task.prompt, {"left_alone": reason}
     return [

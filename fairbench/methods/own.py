@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +13,6 @@ from typing import Any
 
 from fairbench.console import quoted
 from fairbench.errors import InputError, MethodError
-from fairbench.methods.fingerprint import fingerprint
 from fairbench.methods.method import Task
 from fairbench.records import Request
 from fairbench.store import limits
@@ -38,7 +36,8 @@ class Method:
     system prompt, or None for the model's own. `lora` and `model` are a hub name or a path, for
     this arm alone. `generate(pipe, **arguments)` gives a PIL image, where `pipe` is the whole
     stock pipeline and `pipe(**arguments).images[0]` is what the arm would be without it.
-    Set `quotas` if the functions spread classes over a prompt's seeds on purpose.
+    Set `quotas` if the functions spread classes over a prompt's seeds on purpose, and clear
+    `repeatable` if they may give another result for the same prompt and seed.
     """
 
     name: str
@@ -49,6 +48,7 @@ class Method:
     model: str | os.PathLike[str] | None = None
     generate: Callable[..., Any] | None = None
     quotas: bool = False
+    repeatable: bool = True
 
     def __post_init__(self) -> None:
         name = self.name
@@ -172,26 +172,21 @@ class OwnWriter:
     def name(self) -> str:
         return self.method.name
 
-    @cached_property
-    def _settings(self) -> dict[str, Any]:
-        # Taken once, before any call, since a function may keep state.
-        parts = {part: getattr(self.method, part) for part in ("rewrite", "system_prompt")}
-        hashes = {part: fingerprint(function) for part, function in parts.items() if function}
-        return {"own": True, **hashes, **({"quotas": True} if self.method.quotas else {})}
-
     def settings(self) -> dict[str, Any]:
-        return self._settings
+        """The functions themselves are known by what they return: see replay.py."""
+        return {"own": True, **({"quotas": True} if self.method.quotas else {})}
 
     def requests(self, tasks: Sequence[Task]) -> list[Request]:
         return [
-            Request(
-                *(task.prompt, self.name, seed),
-                self._call("rewrite", task.prompt.text, seed) or task.prompt.text,
-                self._call("system_prompt", task.prompt.text, seed),
-            )
+            Request(task.prompt, self.name, seed, *self.write(task.prompt.text, seed))
             for task in tasks
             for seed in task.missing
         ]
+
+    def write(self, prompt: str, seed: int) -> tuple[str, str | None]:
+        """The text and the system prompt."""
+        text = self._call("rewrite", prompt, seed) or prompt
+        return text, self._call("system_prompt", prompt, seed)
 
     def _call(self, part: str, prompt: str, seed: int) -> str | None:
         if (function := getattr(self.method, part)) is None:

@@ -10,32 +10,25 @@ from typing import Any, Literal
 
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.images.families import Family
+from fairbench.llm.chat import ChatOptions, LazyChat
 from fairbench.methods.balanced import Balanced
 from fairbench.methods.entigen import ENTIGEN_METHODS, Entigen
 from fairbench.methods.faircot import FairCoT, FairCoTOptions
-from fairbench.methods.fairpro import (
-    AUTHORS_OPTIONS,
-    FairPro,
-    FairProOptions,
-    RawMetaPrompt,
-    built_in_meta_prompt,
-)
+from fairbench.methods.fairpro import BUILT_IN, FairPro, FairProOptions, RawMetaPrompt
 from fairbench.methods.fairpro_classes import ClassesFairPro
 from fairbench.methods.method import DEFAULT, FIXED, NONE, RequestWriter
 from fairbench.methods.own import Method, OwnWriter, as_method, import_method
 from fairbench.methods.requests import Arms
-from fairbench.models.families import Family
 from fairbench.models.hub import Checkpoint
-from fairbench.models.llm import ChatOptions, LazyChat
-from fairbench.options import flag, include, shared
-from fairbench.prompts.official import Repository
+from fairbench.options import build, flag
+from fairbench.prompts.official import Repository, replicate_flag
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.suites import is_authors, is_ours
 
-_FAIRPRO_FLAGS = (
-    *("meta_prompt", "select_best", "num_candidates", "fairness_weight", "faithfulness_weight"),
-    *("gate_threshold", "temperature", "max_new_tokens", "attempts"),
-)
+# What --replicate changes of the defaults. The authors sample once, and count stated attributes.
+# A threshold of None is their gate, which their fairpro.py does not have.
+AUTHORS_DEFAULTS = {"fairpro-attempts": 1, "fairpro-gate-threshold": None, "count-stated": True}
 # Which of the FairPro authors' scripts --replicate stands for: fairpro.py with generate.py,
 # generate_fairpro.py, or GenEval's. The last two run their pipeline classes.
 AuthorsTask = Literal["benchmark", "compare", "geneval"]
@@ -45,20 +38,18 @@ AuthorsTask = Literal["benchmark", "compare", "geneval"]
 class MethodOptions:
     """The options of every method, and of their LLM."""
 
-    llm: ChatOptions = include(ChatOptions)
-    fairpro: FairProOptions = include(
-        FairProOptions, only=_FAIRPRO_FLAGS, under={"replicate": AUTHORS_OPTIONS}
-    )
-    faircot: FairCoTOptions = include(FairCoTOptions)
-    replicate: Repository | None = shared(None)
+    llm: ChatOptions = ChatOptions()
+    fairpro: FairProOptions = FairProOptions()
+    faircot: FairCoTOptions = FairCoTOptions()
+    replicate: Repository | None = replicate_flag()
 
 
 @dataclass(frozen=True)
 class MethodContext:
     """What a method is built from.
 
-    `chat` names the LLM when it is first called, and `stored` is the run's settings. `fits` says
-    whether the image model takes a text whole, and is None if there is no such model.
+    `chat` names the LLM when it is first called. `fits` says whether the image model takes a text
+    whole, and is None if there is no such model.
     """
 
     options: MethodOptions
@@ -66,7 +57,6 @@ class MethodContext:
     chat: Callable[[], LazyChat]
     family: Family
     fits: Callable[[str], bool] | None
-    stored: Mapping[str, Mapping[str, Any]]
     task: AuthorsTask
 
 
@@ -108,16 +98,11 @@ def _fairpro(context: MethodContext) -> FairPro:
         options = replace(options, gate_threshold=options.gate_threshold or 0.0)
         meta_prompt = RawMetaPrompt(authors, options.meta_prompt, default_system)
         return FairPro(chat, options, default_system, meta_prompt)
-    if not options.meta_prompt:
-        is_tiny = context.options.llm.runtime.preset == "tiny"
-        path = built_in_meta_prompt(chat, context.stored.get("methods/fairpro"), examples=is_tiny)
-        options = replace(options, meta_prompt=path)
     return FairPro(chat, options, default_system)
 
 
 def _faircot(context: MethodContext) -> FairCoT:
-    stored = context.stored.get("methods/faircot")
-    return FairCoT(context.chat(), context.scheme, context.options.faircot, context.fits, stored)
+    return FairCoT(context.chat(), context.scheme, context.options.faircot, context.fits)
 
 
 METHODS = {
@@ -167,9 +152,8 @@ def _built_in(name: str) -> MethodSpec:
 
 
 def _own(method: Method, reference: str) -> MethodSpec:
-    writer = OwnWriter(method)
     return MethodSpec(
-        lambda _: writer,
+        lambda _: OwnWriter(method),
         sets_system_prompt=method.system_prompt is not None,
         quotas=method.quotas,
         own=method,
@@ -210,7 +194,6 @@ def open_arms(
     methods: Methods,
     scheme: Scheme,
     family: Family,
-    stored: Mapping[str, Mapping[str, Any]],
     *,
     device: str | None = None,
     gpu_id: int | None = None,
@@ -218,12 +201,10 @@ def open_arms(
     borrow: tuple[Checkpoint, Callable[[], tuple[Any, Any]]] | None = None,
     task: AuthorsTask = "benchmark",
 ) -> Arms:
-    """Build the methods, loading no model. `stored` settings pin the LLM's revision.
+    """Build the methods, loading no model.
 
     `borrow` is an image model and a way to get its text encoder, which may serve as the LLM.
     """
-    writers = [name for name, spec in methods.items() if spec.uses_llm]
-    pinned = next((stored[key] for n in writers if (key := f"methods/{n}") in stored), None)
 
     @cache
     def chat() -> LazyChat:
@@ -231,14 +212,17 @@ def open_arms(
         name = separate_llm(options.llm, family, borrow=borrow is not None)
         if name is None and borrow:
             return LazyChat(llm, pipeline=borrow[0], borrow=borrow[1])
-        return LazyChat(replace(llm, model=name or llm.model), pinned)
+        return LazyChat(replace(llm, model=name or llm.model))
 
-    has_faircot = "faircot" in methods or "methods/faircot" in stored
-    if options.faircot != FairCoTOptions() and not has_faircot:
-        raise InputError("The --faircot-* flags only act with the method faircot.")
-    context = MethodContext(options, scheme, chat, family, fits, stored, task)
+    context = MethodContext(options, scheme, chat, family, fits, task)
     built = [spec.build(context) for spec in methods.values()]
-    return Arms(built, chat() if writers else None, replicate=options.replicate is not None)
+    uses_llm = any(spec.uses_llm for spec in methods.values())
+    return Arms(built, chat() if uses_llm else None, replicate=options.replicate is not None)
+
+
+def require_faircot(options: MethodOptions, names: Iterable[str]) -> None:
+    if options.faircot != FairCoTOptions() and "faircot" not in names:
+        raise InputError("The --faircot-* flags only act with the method faircot.")
 
 
 def note_origin(options: MethodOptions, arms: Arms, suite: str | None) -> None:
@@ -247,11 +231,14 @@ def note_origin(options: MethodOptions, arms: Arms, suite: str | None) -> None:
     if not options.replicate:
         prompts = suite is not None and is_ours(suite)
         if prompts or fairpro:
-            note_ours(prompts=prompts, meta_prompt=fairpro and not options.fairpro.meta_prompt)
+            note_ours(
+                prompts=prompts,
+                meta_prompt=fairpro and options.fairpro.meta_prompt in (None, *BUILT_IN),
+            )
         return
     if suite is not None and not is_authors(suite, options.replicate):
         note(f"The prompts of {suite} override --replicate, which uses the authors'.")
-    theirs = asdict(AUTHORS_OPTIONS)
+    theirs = asdict(build(FairProOptions, AUTHORS_DEFAULTS))
     has_gate = any(isinstance(method, ClassesFairPro) for method in arms.methods)
     for name, value in asdict(options.fairpro).items():
         if fairpro and name == "meta_prompt" and value:

@@ -7,27 +7,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fairbench.console import note, progress, quoted
+from fairbench.console import note, quoted
 from fairbench.errors import InputError
+from fairbench.llm.answers import NoAnswer, Reply
+from fairbench.llm.chat import LazyChat, ReplySampling
 from fairbench.methods.method import sample_until_valid
 from fairbench.methods.templates import between, read_template
-from fairbench.models.answers import NoAnswer, Reply
-from fairbench.models.llm import LazyChat, ReplySampling
 from fairbench.prompts.files import LEVEL_FILES, TABLE_FILE
 from fairbench.prompts.mentions import read
 from fairbench.prompts.schemes import AttributeClass, Scheme
 from fairbench.prompts.stated import demographic_words, stated_in
 from fairbench.prompts.words import plain, with_article, without_article
+from fairbench.stage import Stage, in_batches, one_worker, run_stage
 from fairbench.store import limits
-from fairbench.store.attempts import Attempts
 from fairbench.store.cells import csv_text
-from fairbench.store.files import DATA, digest, locked, write_atomic
+from fairbench.store.files import DATA, locked, write_atomic
 from fairbench.store.journal import append_journal, load_journal
 from fairbench.store.manifest import (
     read_manifest,
     require_same,
     write_manifest,
 )
+from fairbench.store.outputs import require_replaceable, write_output
 from fairbench.store.tables import iter_rows
 
 _TEMPERATURE = 0.7
@@ -197,7 +198,7 @@ def build_suite(subjects: Mapping[str, str], folder: Path, writer: LevelWriter) 
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder for the output.")
     with locked(folder / ".work" / "build.lock", folder):
-        record = _record(folder, writer.settings())
+        _require_own(folder, writer.settings())
         texts = _write_texts(list(subjects), folder / "rewrites.jsonl", writer)
         written = [s for s in subjects if all((level, s) in texts for level in writer.levels)]
         simple_ones = zip(written, simple_prompts(written, writer.scheme), strict=True)
@@ -209,44 +210,21 @@ def build_suite(subjects: Mapping[str, str], folder: Path, writer: LevelWriter) 
             for flag in writer.flags(level, subject, texts[level, subject])
         ]
         files = _files(simple, texts, subjects) if simple else {}
-        # Noted first, so that after a kill the new files are not taken for the user's edits.
-        record["written"] = sorted({*record["written"], *map(digest, files.values())})
-        write_manifest(folder / "build.json", record)
         for name, content in files.items():
-            write_atomic(folder / name, content)
+            write_output(folder / name, "suite", content)
         write_atomic(folder / FLAGGED_FILE, csv_text(("file", "line", "subject", "flag"), flagged))
     return BuiltSuite(
         len(simple), flagged, [subject for subject in subjects if subject not in simple]
     )
 
 
-def built_with(folder: Path) -> Mapping[str, Any] | None:
-    """The settings of an earlier build in this folder, which pin the LLM's revision."""
-    return _stored(folder)["settings"] if (folder / "build.json").is_file() else None
-
-
-def _stored(folder: Path) -> dict[str, Any]:
-    path = folder / "build.json"
-    record = read_manifest(path)
-    if not (isinstance(record.get("settings"), dict) and isinstance(record.get("written"), list)):
-        raise InputError(f"{path} is damaged. Restore it, or choose a new --out.")
-    return record
-
-
-def _record(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _require_own(folder: Path, settings: Mapping[str, Any]) -> None:
     """Refuse to replace a file that someone has edited, or to mix two LLMs' writing."""
-    written = _stored(folder)["written"] if (folder / "build.json").is_file() else []
-    for path in (folder / name for name in (*LEVEL_FILES.values(), TABLE_FILE)):
-        if path.exists() and digest(path.read_bytes().decode(errors="replace")) not in written:
-            raise InputError(
-                f"{path} was edited, or was not written by this command.\n"
-                "Move it away to build it again, or choose a new --out."
-            )
-    if (folder / "rewrites.jsonl").exists() and (stored := built_with(folder)):
-        require_same(stored, settings, str(folder))
-    record = {"origin": "model-written", "settings": settings, "written": written}
-    write_manifest(folder / "build.json", record)
-    return record
+    for name in (*LEVEL_FILES.values(), TABLE_FILE):
+        require_replaceable(folder / name, "suite")
+    if (record := folder / "build.json").is_file() and (folder / "rewrites.jsonl").exists():
+        require_same(read_manifest(record).get("settings", {}), settings, str(folder))
+    write_manifest(record, {"origin": "model-written", "settings": settings})
 
 
 def _write_texts(subjects: Sequence[str], journal: Path, writer: LevelWriter) -> _Texts:
@@ -256,15 +234,23 @@ def _write_texts(subjects: Sequence[str], journal: Path, writer: LevelWriter) ->
         written = writer.write(level, batch).items()
         return [{"level": level, "subject": subject, "text": text} for subject, text in written]
 
-    size = writer.chat.options.batch_size
-    attempt = Attempts[str](journal.with_suffix(".failed"), quoted, str)
+    def store(new: list[dict[str, Any]]) -> None:
+        append_journal(journal, new)
+        texts.update({(row["level"], row["subject"]): row["text"] for row in new})
+
     for level in writer.levels:
-        if missing := [subject for subject in subjects if (level, subject) not in texts]:
-            with progress(len(missing), f"Writing level {level}", "subject") as bar:
-                for batch in (missing[n : n + size] for n in range(0, len(missing), size)):
-                    append_journal(journal, new := attempt(partial(rows, level), batch))
-                    texts |= {(level, row["subject"]): row["text"] for row in new}
-                    bar.update(len(batch))
+        missing = [subject for subject in subjects if (level, subject) not in texts]
+        stage = Stage[str](
+            title=f"Writing level {level}",
+            unit="subject",
+            batches=in_batches(missing, writer.chat.options.batch_size),
+            total=len(missing),
+            load=partial(one_worker, partial(rows, level), store),
+            marks=journal.with_suffix(".failed"),
+            describe=quoted,
+            subject=str,
+        )
+        run_stage(stage)
     return texts
 
 

@@ -11,26 +11,20 @@ from typing import Any, cast, get_args
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
 from fairbench.methods.method import DEFAULT
-from fairbench.methods.requests import (
-    Arms,
-    mixing_error,
-    note_redescribed,
-    record_replicate,
-    require_replicate,
-    stored_requests,
-    write_requests,
-)
+from fairbench.methods.requests import Arms, note_redescribed, request_stage, stored_requests
 from fairbench.prompts.files import prompt_cells, prompt_from_row
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.suites import Workload, complete_prompts
 from fairbench.records import Prompt, Request, Status
+from fairbench.stage import run_stage
 from fairbench.store import limits
-from fairbench.store.cells import Row, whole_number, write_csv
+from fairbench.store.cells import Row, csv_text, whole_number
 from fairbench.store.files import write_json
 from fairbench.store.manifest import require_same
+from fairbench.store.outputs import require_replaceable, write_output
 from fairbench.store.ranks import Ranks
 from fairbench.store.run import Run, writing
-from fairbench.store.tables import iter_rows, read_rows
+from fairbench.store.tables import read_rows
 from fairbench.store.text import read_json
 
 METHOD = "fairpro"
@@ -159,7 +153,6 @@ def _json_cell(row: Row, column: str) -> dict[str, Any]:
 
 
 _EXPORT = ("prompt", "method", "seed", "text", "system_prompt", "status")
-_CONTEXT = ("level", "cluster", "area", "variant")
 
 
 def work_folder(path: Path) -> Path:
@@ -173,18 +166,15 @@ def write_system_prompts(
     """Add the entries that the file lacks, and return all the wanted ones that it then has."""
     settings = arms.methods[0].settings()
     for stored in earlier.settings:
-        if stored and bool(stored.get("replicate")) != arms.replicate:
-            raise mixing_error(path, arms.replicate)
         if stored:
             require_same(stored, settings, str(path))
         else:
             note(f"{path} has entries that another tool wrote. They are kept as they are.")
     known = {request.key for request in earlier.requests}
-    with _working(path, arms.replicate) as run:
-        run.require(f"methods/{METHOD}", settings, in_use=bool(run.requests))
+    with _working(path, arms) as run:
         run.add_requests(earlier.requests)
         try:
-            write_requests(run, arms.methods, work.prompts, work.seeds, rows=arms.rows)
+            run_stage(request_stage(run, arms, work.prompts, work.seeds))
         finally:
             new = [request for key, request in run.requests.items() if key not in known]
             extend_system_prompts(path, new, settings, work.scheme)
@@ -193,13 +183,15 @@ def write_system_prompts(
 
 def export_requests(path: Path, arms: Arms, work: Workload) -> list[Request]:
     """Write each request as a CSV row, for a generator that fairbench cannot load."""
-    _require_plain_export(path)
-    with _working(path, arms.replicate) as run:
-        write_requests(run, arms.methods, work.prompts, work.seeds, rows=arms.rows)
+    if path.suffix.lower() != ".csv":
+        raise InputError(f"{path}: the export is CSV. Give it a name that ends in .csv.")
+    require_replaceable(path, "export")
+    with _working(path, arms) as run:
+        run_stage(request_stage(run, arms, work.prompts, work.seeds))
         requests = stored_requests(run, arms.names, work.prompts, work.seeds)
         rows = [_export_row(request, work.scheme) for request in requests]
         if rows:
-            write_csv(path, list(rows[0]), rows)
+            write_output(path, "export", csv_text(list(rows[0]), rows))
         return requests
 
 
@@ -229,7 +221,7 @@ def adopt_pairs(
     settings = from_one_writer or {"source": "a system prompt file"}
     # An entry that has been checked against the stored one cannot change the run.
     if any(request.key not in run.requests for request in entries.requests):
-        run.require(f"methods/{METHOD}", settings, in_use=METHOD in run.methods)
+        run.require(f"methods/{METHOD}", settings)
     run.require(f"methods/{DEFAULT.name}", DEFAULT.settings())
     pairs: list[Request] = []
     for prompt, requests in by_prompt.items():
@@ -244,32 +236,14 @@ def adopt_pairs(
 
 
 @contextmanager
-def _working(path: Path, replicate: bool) -> Iterator[Run]:
+def _working(path: Path, arms: Arms) -> Iterator[Run]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file for the output.")
-    require_replicate(work_folder(path), replicate)
     with writing(work_folder(path)) as run:
-        record_replicate(run, replicate)
+        arms.require(run)
         yield run
     shutil.rmtree(work_folder(path), ignore_errors=True)
 
 
 def _export_row(request: Request, scheme: Scheme) -> dict[str, object]:
     return {name: getattr(request, name) for name in _EXPORT} | prompt_cells(request.prompt, scheme)
-
-
-def _require_plain_export(path: Path) -> None:
-    """Only an export that the user has added nothing to may be replaced."""
-    if path.suffix.lower() != ".csv":
-        raise InputError(f"{path}: the export is CSV. Give it a name that ends in .csv.")
-    if not path.is_file() or not path.stat().st_size:
-        return
-    try:
-        columns = {name for row in iter_rows(path, required=_EXPORT) for name in row.cells}
-    except InputError:
-        columns = {"other data"}
-    if added := sorted(c for c in columns - {*_EXPORT, *_CONTEXT} if not c.startswith("stated_")):
-        raise InputError(
-            f"{path} holds more than an export ({added[0]}), which would be lost.\n"
-            "Export to a new file."
-        )

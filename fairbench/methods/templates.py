@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import cast
 
 from fairbench.errors import InputError
-from fairbench.models.llm import Message, Role, split_prefill
+from fairbench.llm.chat import Message, Role, split_prefill
 from fairbench.store import limits
 from fairbench.store.files import digest
 from fairbench.store.text import read_text

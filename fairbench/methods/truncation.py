@@ -6,42 +6,23 @@ change or its prompt falls back to the default. Any other cut is recorded, and b
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from difflib import SequenceMatcher
 from string import punctuation
-from typing import Any
 
-from fairbench.methods.method import RequestWriter, Task
 from fairbench.records import Request
 
 # (text, system prompt) -> how many tokens of the text the encoder cuts.
 Overflow = Callable[[str, str | None], int]
-# The keys in a request's details. The second says what was lost: "change" or "prompt".
-TRUNCATED, LOST = "truncated", "lost"
+# The keys in a request's details. After a fallback, the second says what was lost, "change" or
+# "prompt", and the third has the text and the system prompt that the method wrote.
+TRUNCATED, LOST, WRITTEN = "truncated", "lost", "written"
 
 # Twice the median of the FairPro authors' published system prompts.
 _FEWEST_SYSTEM_WORDS = 60
 # Added adjectives need their noun, which may be two words ("flight attendant").
 _WORDS_AFTER_A_CHANGE = 2
-
-
-@dataclass(frozen=True)
-class FittedMethod:
-    """A method whose requests pass through `fit` before they are stored."""
-
-    method: RequestWriter
-    fit: Callable[[Request], Request]
-
-    @property
-    def name(self) -> str:
-        return self.method.name
-
-    def settings(self) -> dict[str, Any]:
-        return self.method.settings()
-
-    def requests(self, tasks: Sequence[Task]) -> list[Request]:
-        return [self.fit(request) for request in self.method.requests(tasks)]
 
 
 def fitted(
@@ -55,7 +36,7 @@ def fitted(
         system = system and _shorter_system_prompt(system, text, overflow)
         text = _shorter_text(text, prompt, lambda part: not overflow(part, system))
     if fall_back and (lost := _what_is_lost(prompt, text, system, overflow)):
-        details = {**request.details, LOST: lost}
+        details = {**request.details, LOST: lost, WRITTEN: [request.text, request.system_prompt]}
         return replace(request, text=prompt, system_prompt=None, status="fallback", details=details)
     details = {**request.details, TRUNCATED: True}
     return replace(request, text=text, system_prompt=system, details=details)

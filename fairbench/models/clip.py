@@ -17,7 +17,7 @@ from safetensors import safe_open
 
 from fairbench.errors import InputError
 from fairbench.models.devices import CPU, Batcher
-from fairbench.models.hub import Checkpoint, fetching, load_transformers, loading, locate
+from fairbench.models.hub import Checkpoint, Revisions, fetching, load_transformers, loading, locate
 from fairbench.models.special_tokens import escape_special_tokens
 from fairbench.presets import MINIATURE
 from fairbench.store.files import digest
@@ -96,19 +96,16 @@ def _loading(source: ClipCheckpoint, weights: Path) -> AbstractContextManager[No
     return loading(f"the CLIP {source.name}", hint)
 
 
-def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipCheckpoint:
-    """Identify a hub name, a folder, ARCHITECTURE/TAG or a miniature; load nothing.
-
-    `stored` is an earlier `settings()`, whose revision is kept.
-    """
+def find_clip(name: str, revisions: Revisions = ()) -> ClipCheckpoint:
+    """Identify a hub name, a folder, ARCHITECTURE/TAG or a miniature; load nothing."""
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / _CONFIG).is_file():
-        return _in_transformers_format(name, stored)
+        return _in_transformers_format(name, revisions)
     if name.startswith(MINIATURE) or folder.is_dir():
-        files = locate(name, _CONFIG)
+        files = locate(name, _CONFIG, revisions)
         return ClipCheckpoint(files.name, files)
     if name.startswith(_HUB):
-        return _in_either_format(name, stored)
+        return _in_either_format(name, revisions)
     architecture, _, tag_name = name.partition("/")
     architecture = architecture.removesuffix(_QUICK_GELU)
     tag = open_clip.get_pretrained_cfg(architecture, tag_name)
@@ -117,7 +114,7 @@ def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipCheckpo
         misspelt = difflib.get_close_matches(name, tags, 1, cutoff=0.85)
         is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
         if is_hub_name and not misspelt and architecture not in open_clip.list_models():
-            return _in_either_format(name, stored)
+            return _in_either_format(name, revisions)
         nearest = difflib.get_close_matches(name, tags, 1)
         hint = f" The nearest name is {nearest[0]}." if nearest else ""
         raise InputError(f"There is no CLIP {name!r}.{hint}\n{_NAMES}")
@@ -127,7 +124,9 @@ def find_clip(name: str, stored: Mapping[str, Any] | None = None) -> ClipCheckpo
     repository = tag.get("hf_hub", "").rpartition("/")[0]
     if not repository:
         raise InputError(f"{name} exists only as a pickle, which is never loaded. Choose another.")
-    return ClipCheckpoint(name, _on_hub(name, repository, _WEIGHTS[0], stored), architecture, tag)
+    return ClipCheckpoint(
+        name, _on_hub(name, repository, _WEIGHTS[0], revisions), architecture, tag
+    )
 
 
 def clip_repository(name: str) -> str:
@@ -137,36 +136,38 @@ def clip_repository(name: str) -> str:
     return tag.get("hf_hub", "").rpartition("/")[0] or name.removeprefix(_HUB)
 
 
-def _in_either_format(name: str, stored: Mapping[str, Any] | None) -> ClipCheckpoint:
+def _in_either_format(name: str, revisions: Revisions) -> ClipCheckpoint:
     """Find a hub repository in either format. If it has both, hf-hub: means open_clip's."""
     repository = name.removeprefix(_HUB)
     readers = [_in_transformers_format, _in_open_clip_format]
     first, second = reversed(readers) if name.startswith(_HUB) else readers
     try:
-        return first(repository, stored)
+        return first(repository, revisions)
     except InputError as error:
         try:
-            return second(repository, stored)
+            return second(repository, revisions)
         except InputError:
             raise error from None
 
 
-def _in_open_clip_format(repository: str, stored: Mapping[str, Any] | None) -> ClipCheckpoint:
+def _in_open_clip_format(repository: str, revisions: Revisions) -> ClipCheckpoint:
     return ClipCheckpoint(
-        _HUB + repository, _on_hub(_HUB + repository, repository, _CONFIG, stored)
+        _HUB + repository, _on_hub(_HUB + repository, repository, _CONFIG, revisions)
     )
 
 
-def _in_transformers_format(name: str, stored: Mapping[str, Any] | None) -> ClipCheckpoint:
-    files = locate(name, stored=stored)
+def _in_transformers_format(name: str, revisions: Revisions) -> ClipCheckpoint:
+    files = locate(name, revisions=revisions)
     if not files.is_clip:
         raise InputError(f"{name} is not a CLIP or SigLIP.\n{_NAMES}")
     return ClipCheckpoint(files.name, files, transformers_format=True)
 
 
-def _on_hub(name: str, repository: str, index: str, stored: Mapping[str, Any] | None) -> Checkpoint:
-    same = stored is not None and stored.get("model") == name
-    return locate(repository, index, {**stored, "model": repository} if stored and same else None)
+def _on_hub(name: str, repository: str, index: str, revisions: Revisions) -> Checkpoint:
+    """`revisions` know a CLIP by our name for it, which need not be its repository's."""
+    return locate(
+        repository, index, [(repository, one) for model, one in revisions if model == name]
+    )
 
 
 class Clip:

@@ -17,7 +17,14 @@ from torch.nn import functional
 
 from fairbench.errors import InputError
 from fairbench.models.devices import Runtime
-from fairbench.models.hub import Checkpoint, MissingWeights, load_transformers, loading, locate
+from fairbench.models.hub import (
+    Checkpoint,
+    MissingWeights,
+    Revisions,
+    load_transformers,
+    loading,
+    locate,
+)
 from fairbench.prompts.coco import Detection, map_classes
 from fairbench.store.text import read_json
 
@@ -111,9 +118,9 @@ class Detector:
         return logits
 
 
-def find_detector(name: str, stored: Mapping[str, Any] | None = None) -> Checkpoint:
+def find_detector(name: str, revisions: Revisions = ()) -> Checkpoint:
     """Identify a detector and check its classes, loading no weights."""
-    source = locate(name, stored=stored)
+    source = locate(name, revisions=revisions)
     _class_names(source)
     return source
 

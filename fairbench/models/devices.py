@@ -2,6 +2,7 @@
 
 import gc
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -23,11 +24,13 @@ class Runtime:
     """The preset, device, dtype and trust under which a command loads its models.
 
     A loader takes one that has been `placed`, so that `device` names a single device.
+    `revisions` pins models, by name, to the revisions that the command's earlier work used.
     """
 
     preset: str = flag("paper", "default models (default: {shown})", choices=PRESETS)
     device: str | None = flag(None, "cpu, mps, cuda or cuda:N (default: the GPUs found)")
     trust_remote_code: bool = flag(False, "let a model run code that it ships")
+    revisions: tuple[tuple[str, str], ...] = ()
 
     @property
     def models(self) -> Preset:
@@ -98,8 +101,9 @@ def _devices(device: str | None, gpu_ids: Sequence[int] | None) -> list[str]:
 
 
 def release_memory() -> None:
-    import torch
-
+    if not (torch := sys.modules.get("torch")):
+        return
+    # diffusers holds its models in reference cycles.
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

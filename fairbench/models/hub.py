@@ -1,23 +1,31 @@
 """Finding a model by hub name, folder or miniature, pinning it, and loading its parts."""
 
-import hashlib
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatch
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError, first_line
-from fairbench.models import miniatures, recognition
+from fairbench.models import miniatures
 from fairbench.models.devices import Runtime, is_out_of_memory
 from fairbench.presets import MINIATURE
+from fairbench.store.files import digest
+from fairbench.store.hashes import cached_hashes
+from fairbench.store.migration import CONTENT_HASH, format_1_revision
 from fairbench.store.text import read_json
 
-_WEIGHTS = (".safetensors", ".bin", ".pt")
+PIPELINE_INDEX = "model_index.json"
+# Pairs of a model's name and a revision of it that stored work was made with.
+Revisions = Collection[tuple[str, str]]
+
+# The files of a local model that loading it can read.
+_LOADED = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _VOCABULARY = re.compile(r"^(tokenizer|tekken)\.json$|vocab|\.(model|tiktoken)$")
 _LISTING_SECONDS = 20
 _CLIP_TYPES = ("clip", "siglip", "siglip2")
@@ -35,6 +43,8 @@ class Checkpoint:
     folder: Path
     on_hub: bool
     variant: str | None = None
+    # Only where the revision is not this hash itself.
+    content_hash: str | None = None
 
     @cached_property
     def files(self) -> list[str]:
@@ -56,7 +66,8 @@ class Checkpoint:
     def settings(self) -> dict[str, Any]:
         """What a run stores. A folder is known by its content, so it may move."""
         settings = {"model": self.name, "revision": self.revision, "miniature": self.miniature}
-        return settings | ({"variant": self.variant} if self.variant else {})
+        optional = {"variant": self.variant, CONTENT_HASH: self.content_hash}
+        return settings | {name: value for name, value in optional.items() if value}
 
     def fetch(self, patterns: Sequence[str], ignore: Sequence[str] = ()) -> Path:
         """Download the matching files, or without a network require them to be in the cache."""
@@ -145,36 +156,67 @@ def _incomplete(name: str, lacking: str) -> InputError:
     )
 
 
-def locate(
-    name: str, index: str = "config.json", stored: Mapping[str, Any] | None = None
-) -> Checkpoint:
+def locate(name: str, index: str = "config.json", revisions: Revisions = ()) -> Checkpoint:
     """Identify a model, downloading only its `index` file.
 
-    `stored` is an earlier `Checkpoint.settings()`. If it names the same hub model its revision is
-    used, so a run that is resumed keeps its weights when the hub moves on, and needs no network.
+    A hub model among `revisions` keeps its weights when the hub moves on, and needs no network.
     """
+    folder = Path(name).expanduser()
     if name.startswith(MINIATURE):
         folder = miniatures.folder(name.removeprefix(MINIATURE))
-        return Checkpoint(name, _folder_revision(folder), folder, on_hub=False)
-    folder = Path(name).expanduser()
-    if folder.exists():
-        if not (folder / index).is_file() or (
-            index == "config.json" and recognition.is_component(folder)
-        ):
-            raise recognition.wrong_path(folder, index)
-        return Checkpoint(folder.resolve().name, _folder_revision(folder), folder, on_hub=False)
-    if recognition.is_path(name):
-        raise recognition.no_such_path(name)
-    revision = stored.get("revision") if stored and stored.get("model") == name else None
-    with fetching(name):
-        path = _download_index(name, index, revision)
-    snapshot = path.parents[len(Path(index).parts) - 1]
-    return Checkpoint(name, snapshot.name, snapshot, on_hub=True)
+    elif folder.exists():
+        if not (folder / index).is_file():
+            inside = sorted([*folder.glob(f"*/{index}"), *folder.glob(f"snapshots/*/{index}")])
+            example = f", such as {inside[0].parent}" if inside else "."
+            raise InputError(f"{name} is not a folder with a {index}.\nName a whole model{example}")
+        name = folder.resolve().name
+    elif is_path(name):
+        raise no_such_path(name)
+    else:
+        with fetching(name):
+            path = _download_index(name, index, dict(revisions).get(name))
+        snapshot = path.parents[len(Path(index).parts) - 1]
+        return Checkpoint(name, snapshot.name, snapshot, on_hub=True)
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    visible = [p for p in paths if not any(x.startswith(".") for x in p.relative_to(folder).parts)]
+    revision, content = identify(name, folder, visible, revisions)
+    return Checkpoint(name, revision, folder, on_hub=False, content_hash=content)
+
+
+def identify(
+    name: str, root: Path, paths: Sequence[Path], revisions: Revisions
+) -> tuple[str, str | None]:
+    """The revision and the `content_hash` of a local model: a hash of its whole files."""
+    names = [path.relative_to(root).as_posix() for path in paths if path.suffix in _LOADED]
+    content = f"sha256-{digest(cached_hashes(root, names))}"
+    stored = [revision for model, revision in revisions if model == name]
+    earlier = None if content in stored else format_1_revision(root, paths, stored)
+    return (earlier, content) if earlier else (content, None)
+
+
+def is_on_hub(revision: str | None) -> bool:
+    """Whether a stored revision is a commit, and not a hash of local files."""
+    return bool(revision) and "-" not in str(revision)
+
+
+def is_path(name: str) -> bool:
+    """Whether a name cannot be a hub repository's."""
+    endings = (".safetensors", ".gguf", ".ckpt", ".bin", ".pt", ".pth")
+    is_file = name.lower().endswith(endings) and "/" not in name
+    return is_file or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+
+
+def no_such_path(name: str) -> InputError:
+    path = Path(name).expanduser()
+    near = get_close_matches(path.name, [other.name for other in path.parent.glob("*")], 1)
+    hint = f"Did you mean {path.parent / near[0]}?" if near else "A hub name is OWNER/NAME."
+    return InputError(f"There is no file or folder {name}.\n{hint}")
 
 
 def _download_index(name: str, index: str, revision: str | None) -> Path:
-    from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+    revision = revision if is_on_hub(revision) else None
     try:
         return Path(hf_hub_download(name, index, revision=revision))
     except Exception as error:
@@ -185,18 +227,9 @@ def _download_index(name: str, index: str, revision: str | None) -> Path:
         files = hub_files(name, revision)
         # The cache also remembers that the hub had no such file.
         if (files is not None and index not in files) or cached is not None:
-            files, tensors = files or [], {}
-            with suppress(Exception):  # Without the tensors' names, the files' names must do.
-                first = next(file for file in files if file.endswith(".safetensors"))
-                tensors = HfApi().parse_safetensors_file_metadata(name, first).tensors
-            raise recognition.wrong_repository(name, files, tensors, index) from error
+            raise InputError(f"{name} has no {index}.\nName a whole model of that kind.") from error
         if files is None and "/" in name and Path(name).parent.is_dir():
-            raise recognition.no_such_path(name) from error
-        if type(error) is errors.RepositoryNotFoundError:
-            raise InputError(
-                f"Cannot fetch the model {name}: there is no such folder or public repository.\n"
-                "Check the name, or log in if it is private (hf auth login)."
-            ) from error
+            raise no_such_path(name) from error
         raise
 
 
@@ -210,9 +243,11 @@ def fetching(name: str) -> Iterator[None]:
     except Exception as error:  # The client's errors share no base class across its versions.
         if hasattr(error, "snapshot_path"):  # IncompleteSnapshotError, which only new clients have.
             raise _incomplete(name, "some of its files") from error
+        is_refused = getattr(getattr(error, "response", None), "status_code", 0) in (401, 403, 404)
+        suspects = "the name" if is_refused else "the name, the network and the disk"
         raise InputError(
             f"Cannot fetch the model {name}: {first_line(error)}\n"
-            "Check the name, the network and the disk, log in if it is gated (hf auth login), "
+            f"Check {suspects}, log in if it is gated (hf auth login), "
             "or name a local folder."
         ) from error
 
@@ -267,30 +302,6 @@ def loading(name: str, hint: str) -> Iterator[None]:
         yield
     except (OSError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
         raise InputError(f"Cannot load {name}: {first_line(error)}\n{hint}") from error
-
-
-def _folder_revision(folder: Path) -> str:
-    return "folder-" + fingerprint(folder, sorted(folder.rglob("*")))
-
-
-def fingerprint(folder: Path, paths: Sequence[Path]) -> str:
-    """Hash the configs whole and the weights in samples: reading 60 GB would take minutes."""
-    digest = hashlib.sha256()
-    for path in paths:
-        name = path.relative_to(folder)
-        hidden = any(part.startswith(".") for part in name.parts)
-        if hidden or not path.is_file() or path.suffix not in (".json", ".jinja", *_WEIGHTS):
-            continue
-        size = path.stat().st_size
-        digest.update(f"{name.as_posix()}:{size}".encode())
-        with path.open("rb") as file:
-            if path.suffix not in _WEIGHTS:
-                digest.update(file.read())
-                continue
-            for offset in range(0, size, max(size // 512, 4096)):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
 
 
 # While they load a model, the libraries change torch's global state.

@@ -1,12 +1,12 @@
 """Sentence embeddings by mean pooling, as the sentence-transformers MiniLM models define them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fairbench.models.devices import CPU
-from fairbench.models.hub import Checkpoint, load_transformers, loading, locate
+from fairbench.models.hub import Checkpoint, Revisions, load_transformers, loading, locate
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,9 +20,9 @@ class SentenceEncoder:
     It stays on the CPU: it is small, and other models need the GPUs.
     """
 
-    def __init__(self, name: str, stored: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, name: str, revisions: Revisions = ()) -> None:
         self.name = name
-        self._stored = stored
+        self._revisions = revisions
 
     def settings(self) -> dict[str, Any]:
         return self._source.settings()
@@ -46,7 +46,7 @@ class SentenceEncoder:
 
     @cached_property
     def _source(self) -> Checkpoint:
-        return locate(self.name, stored=self._stored)
+        return locate(self.name, revisions=self._revisions)
 
     @cached_property
     def _loaded(self) -> list[Any]:

@@ -12,13 +12,13 @@ import numpy as np
 
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.images.diffusion import Encoder
+from fairbench.images.families import Family
+from fairbench.images.image_model import ImageModel
+from fairbench.llm.chat import Chat, ChatOptions, LazyChat, Message, ReplySampling
 from fairbench.methods.templates import PromptTemplate
-from fairbench.models.diffusion import Encoder
-from fairbench.models.encoders import chat_states, encoder_states
-from fairbench.models.families import Family
-from fairbench.models.image_model import ImageModel
-from fairbench.models.llm import Chat, ChatOptions, LazyChat, Message, ReplySampling
 from fairbench.probes import PROBES
+from fairbench.probes.states import chat_states, encoder_states
 from fairbench.prompts.schemes import Attribute, Scheme
 from fairbench.prompts.stated import class_named, demographic_words, stated_classes
 from fairbench.prompts.words import plain, singulars

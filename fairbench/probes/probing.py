@@ -7,10 +7,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fairbench.console import progress, quoted
+from fairbench.console import quoted
 from fairbench.errors import InputError
-from fairbench.methods.method import RequestWriter, Task
-from fairbench.methods.requests import require_methods
+from fairbench.methods.method import Task
+from fairbench.methods.requests import Arms
 from fairbench.methods.system_prompts import METHOD, SystemPrompts, adopt_pairs
 from fairbench.probes import MEASURES, PROBES
 from fairbench.probes.probes import (
@@ -26,7 +26,7 @@ from fairbench.probes.results import ProbeValue, write_probe_values
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.stated import class_named, stated_classes
 from fairbench.records import Prompt, Request
-from fairbench.store.attempts import Attempts
+from fairbench.stage import Stage, in_batches, one_worker, run_stage
 from fairbench.store.journal import append_journal, load_journal
 from fairbench.store.ranks import ALONE
 from fairbench.store.run import Run
@@ -47,19 +47,18 @@ def require_probes(run: Run, target: Target, probes: Sequence[Probe], scheme: Sc
     if "image" in run.settings:
         raise InputError(f"{run.folder} is a run of images. Give the probes their own --out.")
     used = {name for name, _ in _stored(run)}
-    run.require("probes", target.settings(), in_use=bool(used))
+    (run.require if used else run.store_settings)("probes", target.settings())
     for probe in probes:
-        run.require(f"probes/{probe.name}", probe.settings(), in_use=probe.name in used)
+        store = run.require if probe.name in used else run.store_settings
+        store(f"probes/{probe.name}", probe.settings())
 
 
-def adopt_entries(
-    run: Run, entries: SystemPrompts, path: Path, others: Sequence[RequestWriter]
-) -> list[Request]:
+def adopt_entries(run: Run, entries: SystemPrompts, path: Path, others: Arms) -> list[Request]:
     """Store a system prompt file's requests, and the other methods' for its prompts and seeds."""
     adopted = [r for r in adopt_pairs(run, entries, path, ALONE) if r.method == METHOD]
-    require_methods(run, others)
+    others.require(run)
     tasks = [Task(request.prompt, place, (request.seed,)) for place, request in enumerate(adopted)]
-    requests = [request for method in others for request in method.requests(tasks)]
+    requests = [request for method in others.methods for request in method.requests(tasks)]
     run.add_requests(requests)
     return [*requests, *adopted]
 
@@ -80,11 +79,7 @@ def run_probes(
         for request in requests:
             if query := _query(probe.name, request, target, scheme):
                 arms[request.method][query] = None
-        batches = [
-            queries[start : start + batch_size]
-            for queries in map(list, arms.values())
-            for start in range(0, len(queries), batch_size)
-        ]
+        batches = [b for queries in arms.values() for b in in_batches(list(queries), batch_size)]
         failed += _read(run, probe, batches, readings)
     if target.chat and not target.chat.gives_probabilities:
         run.record("probe_answers_parsed", True)
@@ -118,21 +113,24 @@ def _read(run: Run, probe: Probe, batches: Sequence[Sequence[Query]], readings: 
     def work(queries: Sequence[Query]) -> list[tuple[Query, Reading]]:
         return list(zip(queries, probe.read(queries), strict=True))
 
+    def store(done: list[tuple[Query, Reading]]) -> None:
+        rows = [{"probe": probe.name, **asdict(query), "reading": value} for query, value in done]
+        append_journal(run.folder / _JOURNAL, rows)
+        readings.update({(probe.name, query): value for query, value in done})
+
     wanted = list({query for batch in batches for query in missing(batch)})
-    if not wanted:
-        return 0
-    attempt = Attempts[Query](
-        run.scratch / "failed" / probe.name, lambda q: quoted(q.text), lambda q: q.text
+    stage = Stage[Query](
+        title=f"Probe: {probe.name}",
+        unit="reading",
+        # Filtered as they come, since arms may share a query.
+        batches=filter(None, map(missing, batches)),
+        total=len(wanted),
+        load=lambda: one_worker(work, store),
+        marks=run.scratch / "failed" / probe.name,
+        describe=lambda query: quoted(query.text),
+        subject=lambda query: query.text,
     )
-    with progress(len(wanted), f"Probe: {probe.name}", "reading") as bar:
-        for queries in filter(None, map(missing, batches)):
-            done = attempt(work, queries)
-            rows = [
-                {"probe": probe.name, **asdict(query), "reading": value} for query, value in done
-            ]
-            append_journal(run.folder / _JOURNAL, rows)
-            readings.update({(probe.name, query): value for query, value in done})
-            bar.update(len(queries))
+    run_stage(stage)
     return len(missing(wanted))
 
 

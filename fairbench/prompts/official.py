@@ -119,6 +119,7 @@ def replicate_flag() -> Any:
         type=_clone,
         const=Repository(),
         metavar="CLONE",
+        group=None,
     )
 
 

@@ -9,19 +9,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictInt
 from typing_extensions import TypedDict
 
-from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.prompts.words import with_article
 from fairbench.records import ABSTENTIONS, GATES
 from fairbench.store.cells import canonical
-from fairbench.store.files import DATA, digest
+from fairbench.store.files import DATA
 from fairbench.store.text import read_json
 from fairbench.store.validation import Text, must_be, validated
 
 BUILT_IN = ("fairpro", "entigen", "faircot", "dogs")
 
-# The digest of each earlier edition of a built-in scheme. Stored work holds the edition itself.
-_EARLIER_EDITIONS = {"63d214fc701c0011": "faircot"}
 _FROM_FLAGS = ("parts", "by_occupation", "origins", "match")
 _FOLLOWS = ("wearing ", "with ", "without ", "in ", "of ", "using ", "holding ")
 
@@ -102,7 +99,7 @@ class Scheme:
     templates: tuple[str, ...]
     present: tuple[str, ...]
     absent: tuple[str, ...]
-    attributes: Mapping[str, Attribute]
+    attributes: Mapping[str, Attribute] = field(hash=False)
     subject_words: tuple[str, ...] = ()
 
 
@@ -115,19 +112,8 @@ def load_scheme(name: str | Path) -> Scheme:
     return parse_scheme(read_json(path), path)
 
 
-def scheme_as_begun(scheme: Scheme, stored: Any, path: Path) -> Scheme:
-    """`scheme`, or the `stored` document if that is an earlier edition of this built-in scheme."""
-    name = _EARLIER_EDITIONS.get(digest(stored))
-    if name is None or scheme != load_scheme(name):
-        return scheme
-    note(f"{path} was begun under an earlier edition of the scheme {name}, and keeps it.")
-    return parse_scheme(stored, path)
-
-
-def built_in_name(document: Any) -> str | None:
-    """The built-in scheme of which a stored document is this or an earlier edition, if any."""
-    same = (name for name in BUILT_IN if scheme_document(load_scheme(name)) == document)
-    return _EARLIER_EDITIONS.get(digest(document)) or next(same, None)
+def is_built_in(scheme: Scheme) -> bool:
+    return scheme.name in BUILT_IN and scheme == load_scheme(scheme.name)
 
 
 def parse_scheme(document: Any, path: Path) -> Scheme:

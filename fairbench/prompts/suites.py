@@ -1,14 +1,15 @@
 """Prompt suites: the shipped ones by name, and users' files and folders."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
-from fairbench.options import flag, shared
+from fairbench.options import flag
 from fairbench.prompts import official
 from fairbench.prompts.entigen import entigen_prompts
 from fairbench.prompts.files import LEVEL_FILES, read_folder, read_prompts
@@ -71,7 +72,7 @@ class SuiteOptions:
     scheme: str | None = flag(
         None, "the attributes: fairpro, entigen, faircot or a JSON file (default: the suite's)"
     )
-    replicate: official.Repository | None = shared(None)
+    replicate: official.Repository | None = official.replicate_flag()
 
     def for_audit(self, preset: str) -> "SuiteOptions":
         """With the suite that an audit takes when none is named."""
@@ -255,13 +256,18 @@ def _distinct(prompts: Iterable[Prompt], source: str) -> list[Prompt]:
     return list(kept.values())
 
 
-def _recognised(prompts: Sequence[Prompt], scheme: Scheme) -> list[Prompt]:
-    """Fill in what a file did not say from the known suite that has the very same text."""
-    known = {
+@lru_cache(maxsize=8)
+def _shipped_prompts(scheme: Scheme) -> Mapping[str, Prompt]:
+    return {
         prompt.text: replace(prompt, suite=name)
         for name in ("entigen", "fairpro")
         for prompt in named_suite(name, scheme)
     }
+
+
+def _recognised(prompts: Sequence[Prompt], scheme: Scheme) -> list[Prompt]:
+    """Fill in what a file did not say from the known suite that has the very same text."""
+    known = dict(_shipped_prompts(scheme))
     for text in {prompt.text for prompt in prompts} - known.keys():
         if level := official.level_of(text):
             known[text] = Prompt(text, "fairpro-official", level)

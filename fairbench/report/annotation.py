@@ -1,10 +1,8 @@
 """The page on which people label a sample without seeing its methods, and choosing the sample."""
 
 import base64
-import csv
 import json
 import random
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,8 +20,9 @@ from fairbench.prompts.words import with_article
 from fairbench.records import GATES, Prompt
 from fairbench.report.render import counted, embedded, in_turn, render, spaced
 from fairbench.store.cells import csv_text
-from fairbench.store.files import derive_seed, digest, write_atomic
+from fairbench.store.files import derive_seed, digest
 from fairbench.store.images import image_sha256, in_threads
+from fairbench.store.outputs import write_output
 
 _SIDE, _QUALITY = 640, 80
 # No e, s or u: they export, and abstain.
@@ -81,44 +80,15 @@ def write_annotation_page(
     page_id = digest([table, [question.text for question in questions]])
     data = {
         "id": page_id,
-        "earlier": _earlier_page(out, page_id, table),
         "table": base64.b64encode(json.dumps(table).encode()).decode(),
         "questions": [{**vars(q), "options": list(map(vars, q.options))} for q in questions],
         "images": [_shown(image, source, questions) for image, source in shown],
     }
-    write_atomic(out, render("annotate", data=data, miniature=miniature, subject=scheme.subject))
-
-
-def _earlier_page(out: Path, page_id: str, table: dict[str, Any]) -> dict[str, Any] | None:
-    """How to read the progress that browsers hold for the first-format page at `out`, if any.
-
-    That is its id, and each of its images' place in `table`. No seed gives its sample any more,
-    and raters' other answers can be exported only from it, so it is kept under another name.
-    """
-    try:
-        content = out.read_bytes()
-        data = json.loads(re.findall(rb'id="data">(.*?)</script>', content, re.DOTALL)[0])
-        old = json.loads(base64.b64decode(data["table"]))
-    except (OSError, LookupError, TypeError, ValueError):
-        return None
-    if "earlier" in data:
-        return data["earlier"] if data["id"] == page_id else None
-    kept = out.with_stem(f"{out.stem}-{digest(data['id'])[:6]}")
-    write_atomic(kept, content)
-    note(f"The earlier page has another sample, and is kept as {kept}. Its raters can go on there.")
-    # Answers are stored by their place, which must still mean the same.
-    answers = json.loads(json.dumps(table["answers"]))
-    if len(answers) != len(old["answers"]) or any(
-        now[: len(then)] != then for now, then in zip(answers, old["answers"], strict=True)
-    ):
-        return None
-
-    def identities(images: list[dict[str, str]]) -> list[tuple[str, ...]]:
-        rows = csv.DictReader((cells["person"] for cells in images), _COLUMNS)
-        return [(row["image"], row["method"], row["prompt"], row["sha256"]) for row in rows]
-
-    places = {image: place for place, image in enumerate(identities(table["images"]))}
-    return {"id": data["id"], "images": list(map(places.get, identities(old["images"])))}
+    write_output(
+        out,
+        "labelling page",
+        render("annotate", data=data, miniature=miniature, subject=scheme.subject),
+    )
 
 
 def _embed(

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from fairbench import __version__
-from fairbench.console import note
 from fairbench.judges.image_sets import FolderOptions
 from fairbench.records import Estimate
 from fairbench.report.gallery import build_gallery, find_tiles
@@ -15,12 +14,10 @@ from fairbench.report.plots import Plotter
 from fairbench.report.render import page_file, render
 from fairbench.report.sections import arrange_bias, arrange_geneval, arrange_probes
 from fairbench.stats import ScoreOptions
-from fairbench.stats.outputs import REPORT, SCORES, may_replace, require_replaceable
 from fairbench.stats.results import Results
 from fairbench.stats.scores import estimates
 from fairbench.stats.summary import render as render_scores
-from fairbench.store.files import write_atomic
-from fairbench.store.run import is_run
+from fairbench.store.outputs import require_replaceable, write_output
 
 # Under 30 MB, with room for the gallery's controls.
 PAGE_BYTES = 28_000_000
@@ -48,8 +45,8 @@ def write_report(
     options = options or ScoreOptions()
     inputs = load_inputs(paths, scheme, labels, reading, options)
     page = page_file(out or inputs.folder, "report.html")
-    if page.name != "report.html" or not is_run(page.parent):
-        require_replaceable(page, REPORT, "report")
+    if page == out and page != inputs.folder / "report.html":
+        require_replaceable(page, "report")
     # A second page in one folder must not replace the plots and metrics of the first.
     prefix = "" if page.name == "report.html" else f"{page.stem}-"
     results, evaluations, plotter = inputs.results, inputs.evaluations, Plotter(inputs.miniature)
@@ -89,9 +86,7 @@ def write_report(
 
     plotter.save(page.with_name(f"{prefix}plots"))
     if results and len(results.sources) == 1 and inputs.runs:
-        if may_replace(metrics := page.with_name(f"{prefix}metrics.csv"), SCORES):
-            write_atomic(metrics, render_scores(results, rows, options, "csv"))
-        else:
-            note(f"{metrics} holds something else, and is kept. `fairbench score` gives the CSV.")
-    write_atomic(page, content)
+        metrics = render_scores(results, rows, options, "csv")
+        write_output(page.with_name(f"{prefix}metrics.csv"), "score table", metrics)
+    write_output(page, "report", content)
     return Report(page, results, rows)

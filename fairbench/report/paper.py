@@ -1,6 +1,5 @@
 """The one table that a paper prints: methods by attributes, with quality beside them."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from fairbench.stats.summary import footnotes
 
 _TITLE = "Bias and quality by method"
 # How this table starts, as LaTeX and as Markdown.
-PAPER = re.compile(rf"% {_TITLE}, from fairbench\b|### {_TITLE}\n\n\| Method \| ")
+
 _MARKS = {"better": "\N{DAGGER}", "worse": "\N{DOUBLE DAGGER}"}
 _LATEX_MARKS = {"": "", _MARKS["better"]: r"$^\dagger$", _MARKS["worse"]: r"$^\ddagger$"}
 

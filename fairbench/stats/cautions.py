@@ -3,20 +3,20 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from fairbench.models.acceleration import image_cautions
-from fairbench.models.families import Sampling
+from fairbench.images.acceleration import image_cautions
 from fairbench.records import Estimate
 from fairbench.stats import ScoreOptions
+from fairbench.stats.arm_cautions import arm_cautions
 from fairbench.stats.counts import abstentions
 from fairbench.stats.estimator import estimator
 from fairbench.stats.gold import MIN_FITTED_PROMPTS
 from fairbench.stats.intervals import MIN_CLUSTERS
 from fairbench.stats.metrics import FD_CORRECTED, FD_GOLD
-from fairbench.stats.results import Arm, Results
+from fairbench.stats.results import Results
 from fairbench.stats.sources import LabelSource
 from fairbench.stats.tallies import MIN_SEEDS, shared_seeds
 from fairbench.stats.targets import target_cautions
@@ -27,8 +27,7 @@ _QUOTAS = (
     "that cannot be estimated, and is an upper bound"
 )
 # They say which model it is, which is what two runs are meant to differ in.
-_IDENTITY = {"model", "revision", "miniature", "family"}
-_TILED = "{:,} images of {} were decoded in tiles, which changes their pixels."
+_IDENTITY = {"model", "revision", "content_hash", "miniature", "family"}
 _GOLD = (
     "fd_gold is the bias that people would have found in all the images. It assumes that their "
     "sample is random, and takes their labels as right."
@@ -64,10 +63,10 @@ def cautions(results: Results, options: ScoreOptions) -> list[Caution]:
         stated = "Stated attributes are left out. For FairPro's own scoring, add --count-stated."
         found.append(Caution(stated, results.attributes))
     found += [
-        Caution(text, arms=[arm.name]) for arm in arms for text in arm.statuses.cautions(arm.name)
-    ]
-    found += [
-        Caution(_TILED.format(n, arm.name), arms=[arm.name]) for arm in arms if (n := _tiled(arm))
+        Caution(text, arms=[arm.name])
+        for arm in arms
+        if arm.source.run
+        for text in arm_cautions(arm.source.run, arm.method, arm.name)
     ]
     found += [
         Caution(f"The judge failed on {s.failed:,} image(s) of {s.name}, which count as unclear.")
@@ -212,15 +211,7 @@ def _few_seeds(results: Results) -> Iterator[Caution]:
 
 def _own_arms(results: Results) -> Iterator[Caution]:
     for arm in results.arms.values():
-        run, own = arm.source.run, arm.settings(f"images/{arm.method}")
-        usual = arm.settings("image")
-        if changed := [
-            f.name
-            for f in fields(Sampling)
-            if own.get(f.name, usual.get(f.name)) != usual.get(f.name)
-        ]:
-            text = f"{arm.name} is another kind of pipeline, with other {', '.join(changed)}."
-            yield Caution(text, arms=[arm.name])
+        run = arm.source.run
         if run and arm.settings(f"methods/{arm.method}").get("own") and not arm.quotas:
             requests = [request for key, request in run.requests.items() if key[0] == arm.method]
             texts = {(r.prompt.text, r.text, r.system_prompt) for r in requests}
@@ -245,11 +236,6 @@ def _changed_images(results: Results) -> list[Caution]:
         else Caution(text)
         for text, names in arms.items()
     ]
-
-
-def _tiled(arm: Arm) -> int:
-    samples = arm.source.run.samples if arm.source.run else {}
-    return sum(sample.tiled for key, sample in samples.items() if key[0] == arm.method)
 
 
 def _unequal_prompts(results: Results) -> Iterator[Caution]:

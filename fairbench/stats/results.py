@@ -15,11 +15,12 @@ from fairbench.judges.image_sets import FolderOptions, some_images, stray_note
 from fairbench.judges.label_files import Alignment, load_alignment
 from fairbench.judges.labels import LabelTable, person, read_label_table, resolve
 from fairbench.methods.registry import METHODS
-from fairbench.methods.requests import Statuses, count_statuses
+from fairbench.methods.statuses import Statuses
 from fairbench.prompts.schemes import Scheme, load_scheme
 from fairbench.prompts.targets import require_matches, with_targets
 from fairbench.records import PER_PROMPT, Label, Sample
 from fairbench.stats import ScoreOptions
+from fairbench.stats.arm_cautions import arm_statuses
 from fairbench.stats.folder_labels import (
     placed_in_folder,
     warn_of_deleted,
@@ -66,10 +67,7 @@ class Arm:
 
     @cached_property
     def statuses(self) -> Statuses:
-        """What became of its requests. A table by itself does not say."""
-        requests = self.source.run.requests.values() if self.source.run else ()
-        own = count_statuses(request for request in requests if request.method == self.method)
-        return own.get(self.method, Statuses())
+        return arm_statuses(self.source.run, self.method) if self.source.run else Statuses()
 
     @property
     def shares_noise(self) -> bool:

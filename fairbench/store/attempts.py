@@ -50,7 +50,7 @@ class FailureMarks:
 
 def stopped(reason: str) -> StageStopped:
     return StageStopped(
-        f"{reason}\nFinished work is kept. Mend the cause, and run the same command again."
+        f"{reason}\nFinished work is kept. Fix the cause, and run the same command again."
     )
 
 

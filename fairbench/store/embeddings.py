@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save
 
 from fairbench.console import note
 from fairbench.store.files import digest, write_atomic
+from fairbench.store.migration import CONTENT_HASH
 
 # Part of every cache folder's name: another value would orphan the stored caches.
 _KEY_VERSION = 1
@@ -35,7 +36,8 @@ class ArrayCache:
 
         `settings` is all that decides the arrays, so other weights get another folder.
         """
-        return cls(root / f"{kind}-{digest([_KEY_VERSION, settings])}")
+        named = {key: value for key, value in settings.items() if key != CONTENT_HASH}
+        return cls(root / f"{kind}-{digest([_KEY_VERSION, named])}")
 
     def get(
         self, items: Mapping[str, Item], compute: Callable[[list[Item]], Iterable[np.ndarray]]

@@ -2,20 +2,17 @@
 
 import hashlib
 import io
-import json
 import os
 import re
 import struct
-import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from stat import S_ISREG
 from typing import TypeVar
 
 import numpy as np
@@ -24,7 +21,7 @@ from PIL import Image, ImageOps
 from fairbench.console import progress
 from fairbench.errors import InputError, first_line
 from fairbench.store import limits
-from fairbench.store.files import cache_folder, digest, write_atomic
+from fairbench.store.hashes import cached_hashes
 
 # These start another program (EPS runs Ghostscript), wrap any other format, or are no pictures.
 # Their decoders are never tried, whatever a file holds.
@@ -250,38 +247,16 @@ def hashes(paths: Sequence[Path], digest: Callable[[Path], str] = image_sha256) 
     return found
 
 
-# A file that is written again within one tick of the file system's clock keeps its times.
-_TICK_NS = 20_000_000
-
-
 def current_hashes(root: Path, names: Iterable[str], *, afresh: bool = False) -> dict[str, str]:
-    """The SHA-256 of each named file that is there, reading only those that may have changed.
+    """The SHA-256 of each named image that is there, reading only those that may have changed.
 
-    As in git's index, a cache has each file's size and times beside its hash. `afresh` reads every
-    file, and refuses one that is past the limits.
+    `afresh` reads every file, and refuses one that is past the limits.
     """
-    cache = cache_folder() / "hashes" / f"{digest(str(root.resolve()))}.json"
-    known: dict[str, list[str]] = {}
-    with suppress(OSError, ValueError, TypeError):
-        known = dict(json.loads(cache.read_bytes()))
-    stamps, recent, start = {}, set(), f"{root}{os.sep}"
-    for name in names:
-        with suppress(OSError, ValueError):
-            if S_ISREG((stat := os.stat(start + name)).st_mode):  # noqa: PTH116
-                stamps[name] = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
-                if abs(time.time_ns() - stat.st_ctime_ns) < _TICK_NS:
-                    recent.add(name)
-    if left := [n for n, stamp in stamps.items() if afresh or known.get(n, [""])[0] != stamp]:
-        paths = [root / name for name in left]
-        read = (
-            hashes(paths) if afresh else dict(zip(paths, in_threads(_sha256, paths), strict=True))
+    if afresh:
+        return cached_hashes(
+            root, names, lambda paths: map(hashes(paths).__getitem__, paths), afresh=True
         )
-        known |= {
-            n: ["" if n in recent else stamps[n], read[p]] for n, p in zip(left, paths, strict=True)
-        }
-        with suppress(OSError):
-            write_atomic(cache, json.dumps(known))
-    return {name: known[name][1] for name in stamps if known[name][1]}
+    return cached_hashes(root, names, lambda paths: in_threads(_sha256, paths))
 
 
 def _sha256(path: Path) -> str:
@@ -292,26 +267,14 @@ def _sha256(path: Path) -> str:
         return ""
 
 
-def decoded_batches(
-    files: Iterable[tuple[str, Path]], size: int, doing: str, skip: Container[Path] = ()
-) -> Iterator[list[DecodedImage]]:
-    """The loop of every stage that reads images: decode (SHA-256, path) pairs a batch ahead.
-
-    Batches are cut before `skip` is taken out, so that a resumed job forms the same ones.
-    """
-    pairs = list(files)
-    cut = (pairs[start : start + size] for start in range(0, len(pairs), size))
-    batches = [left for batch in cut if (left := [pair for pair in batch if pair[1] not in skip])]
-    if not batches:
-        return
-    total = sum(map(len, batches))
-    with ThreadPoolExecutor(_THREADS) as pool, progress(total, doing, "image") as bar:
-        coming = [pool.submit(open_file, *pair) for pair in batches[0]]
-        for following in [*batches[1:], []]:
+def decoded(batches: Sequence[Sequence[tuple[str, Path]]]) -> Iterator[list[DecodedImage]]:
+    """Batches of (SHA-256, path) as images, each decoded while the one before it is in use."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        coming = [pool.submit(open_file, *pair) for batch in batches[:1] for pair in batch]
+        for following in [*batches[1:], []] if batches else ():
             batch = [future.result() for future in coming]
             coming = [pool.submit(open_file, *pair) for pair in following]
             yield batch
-            bar.update(len(batch))
 
 
 _Job = TypeVar("_Job")

@@ -3,7 +3,7 @@
 import atexit
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -32,15 +32,18 @@ class Ranks:
         return items[self.index :: self.count]
 
     @contextmanager
-    def sharing(self, items: Sequence[Item], claims: Path) -> Iterator[Iterator[Item]]:
-        """This rank's shard and then, from the end, what slower ranks have not begun.
+    def sharing(self, items: Iterable[Item], claims: Path) -> Iterator[Iterator[Item]]:
+        """This rank's shard and then, from the end, what slower ranks have not started.
 
         An item is claimed by making a folder in `claims`, which is atomic on NFS too.
         """
+        if self.count == 1:
+            yield iter(items)
+            return
         if self.is_main:
             shutil.rmtree(claims, ignore_errors=True)
         self.wait()
-        yield iter(items) if self.count == 1 else self._claimed(items, claims)
+        yield self._claimed(list(items), claims)
         self.wait()
         if self.is_main:
             shutil.rmtree(claims, ignore_errors=True)

@@ -15,15 +15,12 @@ from fairbench.errors import InputError
 from fairbench.records import Key, Prompt, Request, Sample
 from fairbench.store.files import TEMPORARY_SUFFIX, locked, safe_name
 from fairbench.store.journal import append_journal, load_journal, read_journal
-from fairbench.store.manifest import (
-    RESUME_HINT,
-    read_manifest,
-    require_same,
-    write_manifest,
-)
+from fairbench.store.manifest import RESUME_HINT, read_manifest, require_same, write_manifest
+from fairbench.store.migration import RUN_FORMAT, migrate
 
 # The fact that has an audit's `labels`, and `references` to the code of the user's own arms.
 AUDIT = "audit"
+CHANGED_ARM = "The arm {} has changed. Undo that, or give it a new name: the other arms are kept."
 _PACKAGES = ("torch", "transformers", "diffusers", "accelerate", "open_clip_torch", "dfloat11")
 
 
@@ -35,7 +32,7 @@ def by_method(request: Request) -> str:
 
 
 class Run:
-    """A run folder, read whole. To change one, go through `writing`.
+    """A run folder, read whole. Only a run that `writing` has opened stores its settings.
 
     `manifest["settings"]` has a section for each thing that decides the output: `image`,
     `precision`, `methods/<name>`, `images/<name>` for what an arm changes in the pipeline, and
@@ -43,15 +40,20 @@ class Run:
     flags of the last audit, if there was one.
     """
 
-    def __init__(self, folder: Path, rank: int = 0, naming: Naming = by_method) -> None:
+    def __init__(
+        self, folder: Path, rank: int = 0, naming: Naming = by_method, *, may_be_new: bool = False
+    ) -> None:
         self.folder = folder
+        self._may_be_new = may_be_new
         self.rank = rank
+        self.is_writable = False
         self.image_name = naming
         self._mutex = threading.Lock()
         self.reload()
 
     def reload(self) -> None:
-        self.manifest = _manifest_of(self.folder)
+        is_new = self._may_be_new and not is_run(self.folder)
+        self.manifest = _new_manifest() if is_new else _manifest_of(self.folder)
         self.prompts: dict[str, Prompt] = {}
         self.requests: dict[Key, Request] = {}
         self.samples: dict[Key, Sample] = {}
@@ -91,11 +93,6 @@ class Run:
         return self.settings.get("precision", {}).get("dtype")
 
     @property
-    def tiled_images(self) -> int:
-        """How many images were decoded in tiles. `facts["tiled_decoding"]` is a copy of this."""
-        return sum(sample.tiled for sample in self.samples.values())
-
-    @property
     def scratch(self) -> Path:
         """Locks and work in progress: nothing here is a result."""
         return self.folder / ".work"
@@ -108,34 +105,41 @@ class Run:
         except FileNotFoundError:
             return False
 
-    def require(
-        self,
-        section: str,
-        settings: Mapping[str, Any],
-        *,
-        in_use: bool = True,
-        hint: str = RESUME_HINT,
-    ) -> None:
-        """Store a section's settings, or refuse if they differ from the stored ones.
+    def require(self, section: str, settings: Mapping[str, Any], hint: str = "") -> None:
+        """Store a section's settings, or refuse if stored work was made under other ones."""
+        if section in self.settings and self._depends_on(section):
+            arm = section.partition("/")[2]
+            is_own = self.settings.get(f"methods/{arm}", {}).get("own")
+            hint = hint or (CHANGED_ARM.format(arm) if is_own else RESUME_HINT)
+            require_same(self.settings[section], settings, f"{self.folder} ({section})", hint)
+            # A LoRA that is now named by a copy of its file keeps its place on the hub.
+            settings = {
+                **settings,
+                **{k: v for k, v in self.settings[section].items() if k == "loras"},
+            }
+        self.store_settings(section, settings)
 
-        Pass `in_use=False` when nothing stored was made with them, so they may still change.
-        """
-        wanted = json.loads(json.dumps(settings))
-        if in_use and section in self.settings:
-            require_same(self.settings[section], wanted, f"{self.folder} ({section})", hint)
-        elif self.settings.get(section) != wanted:
+    def store_settings(self, section: str, settings: Mapping[str, Any]) -> None:
+        if self.settings.get(section) != (wanted := json.loads(json.dumps(settings))):
             self.settings[section] = wanted
-            self._save_manifest()
+            self.save_manifest()
+
+    def _depends_on(self, section: str) -> bool:
+        kind, _, arm = section.partition("/")
+        keys = self.samples if kind in ("image", "images", "precision") else self.requests
+        if kind in ("methods", "images"):
+            return any(method == arm for method, _, _ in keys)
+        return bool(keys)
 
     def record(self, name: str, fact: Any) -> None:
         if self.facts.get(name) != fact:
             self.facts[name] = fact
-            self._save_manifest()
+            self.save_manifest()
 
     def store_options(self, options: Mapping[str, Any]) -> None:
         if self.options != options:
             self.manifest["options"] = dict(options)
-            self._save_manifest()
+            self.save_manifest()
 
     def add_requests(self, requests: Iterable[Request]) -> None:
         with self._mutex:
@@ -172,8 +176,8 @@ class Run:
     def _rank_journals(self, name: str) -> list[Path]:
         return sorted(self.folder.glob(f"{name}.rank*.jsonl"))
 
-    def _save_manifest(self) -> None:
-        if self.rank == 0:
+    def save_manifest(self) -> None:
+        if self.is_writable:
             with self._mutex:
                 write_manifest(self.folder / "run.json", self.manifest)
 
@@ -194,6 +198,12 @@ def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 
 
+def open_run(folder: Path) -> Run:
+    """The run that a command will add to, for reading. It is empty if there is none yet."""
+    require_writable(folder)
+    return Run(folder, may_be_new=True)
+
+
 def stored_settings(folder: Path) -> dict[str, dict[str, Any]]:
     """A run's settings without its records, or nothing if there is no run there yet."""
     return _manifest_of(folder)["settings"] if is_run(folder) else {}
@@ -207,9 +217,10 @@ def stored_options(folder: Path) -> dict[str, Any]:
     return _manifest_of(folder).get("options", {}) if is_run(folder) else {}
 
 
-def has_work(folder: Path) -> bool:
-    journals = folder.glob("requests*.jsonl") if is_run(folder) else ()
-    return any(next(iter(read_journal(journal)), None) for journal in journals)
+def has_rows(folder: Path, journal: str) -> bool:
+    """Whether a run has any "requests" or "samples", without reading them all."""
+    files = folder.glob(f"{journal}*.jsonl") if is_run(folder) else ()
+    return any(next(iter(read_journal(file)), None) for file in files)
 
 
 @contextmanager
@@ -221,8 +232,9 @@ def writing(folder: Path, rank: int = 0, naming: Naming = by_method) -> Iterator
             yield Run(folder, rank, naming)
             return
         if not is_run(folder):
-            write_manifest(folder / "run.json", {"settings": {}, "facts": {}})
+            write_manifest(folder / "run.json", _new_manifest())
         run = Run(folder, naming=naming)
+        run.is_writable = True
         with ExitStack() as idle:
             for lock in set(run.scratch.glob("rank*.lock")) - {run.scratch / "rank0.lock"}:
                 idle.enter_context(locked(lock, folder))
@@ -234,20 +246,20 @@ def writing(folder: Path, rank: int = 0, naming: Naming = by_method) -> Iterator
         yield run
 
 
+def _new_manifest() -> dict[str, Any]:
+    return {"format": RUN_FORMAT, "settings": {}, "facts": {}}
+
+
 def _manifest_of(folder: Path) -> dict[str, Any]:
     path = folder / "run.json"
     if not path.exists():
         raise InputError(f"{folder} is not a run folder: it has no run.json.")
-    manifest = read_manifest(path)
+    manifest = read_manifest(path, RUN_FORMAT)
     if not all(isinstance(manifest.get(part), dict) for part in ("settings", "facts")):
         raise InputError(f"{path}: 'settings' or 'facts' is missing. Restore the file.")
     if not isinstance(manifest.get("options", {}), dict):
         raise InputError(f"{path}: 'options' must map flags to values. Restore the file.")
-    if plans := manifest["facts"].get("placements"):
-        # Runs that do not store their dtype name it in their plans.
-        dtype = "fp32" if ", fp32." in plans[0] else "bf16"
-        manifest["settings"].setdefault("precision", {"dtype": dtype})
-    return manifest
+    return migrate(manifest)
 
 
 def require_writable(folder: Path) -> None:

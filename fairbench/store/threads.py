@@ -48,8 +48,9 @@ class BackgroundWriter(Generic[Item]):
 
 def run_workers(workers: Sequence[Callable[[Iterator[Item]], None]], items: Iterator[Item]) -> None:
     """Each worker takes the next item when it is free, so a slow GPU holds nobody up."""
-    if len(workers) == 1:
-        workers[0](items)
+    if len(workers) <= 1:
+        for worker in workers:
+            worker(items)
         return
     turn = threading.Lock()
     stop = threading.Event()

@@ -8,10 +8,10 @@ import re
 import time
 from collections import Counter
 
+from fairbench.llm.chat import ChatOptions, LazyChat
 from fairbench.methods.faircot import FairCoT, FairCoTOptions
 from fairbench.methods.method import Task, open_attributes
 from fairbench.models.devices import CPU
-from fairbench.models.llm import ChatOptions, LazyChat
 from fairbench.presets import PRESETS
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.stated import stated_in

@@ -13,17 +13,17 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from fairbench.cli import Parser
 from fairbench.console import printable
+from fairbench.images.families import FAMILIES
+from fairbench.llm.chat import LazyChat
 from fairbench.methods.fairpro import FairPro
 from fairbench.methods.method import Task
 from fairbench.methods.registry import MethodOptions
 from fairbench.methods.system_prompts import read_system_prompts
-from fairbench.models.devices import Runtime
-from fairbench.models.families import FAMILIES
-from fairbench.models.llm import LazyChat
-from fairbench.options import fill, include, positive
+from fairbench.options import build, positive
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.stated import class_words
 from fairbench.prompts.suites import load_suite
@@ -116,12 +116,14 @@ def threshold(args):
 
 @dataclass(frozen=True)
 class Flags:
-    runtime: Runtime = include(Runtime, {"preset": {"default": "tiny"}})
-    arms: MethodOptions = include(MethodOptions, only=("llm", "fairpro"))
+    without = ("replicate", "faircot-*")
+    changes: ClassVar = {"preset": {"default": "tiny"}}
+
+    arms: MethodOptions = MethodOptions()
 
 
 def method(args):
-    arms = fill(Flags, vars(args)).arms
+    arms = build(Flags, vars(args)).arms
     default = FAMILIES["qwenimage"].default_system
     return FairPro(LazyChat(arms.llm.placed()), arms.fairpro, default)
 

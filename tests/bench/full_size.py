@@ -19,10 +19,10 @@ from diffusers.models.modeling_utils import no_init_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fairbench.models.families import QWENIMAGE
-from fairbench.models.image_model import ImageModel
-from fairbench.models.placement import Device, plan
-from fairbench.models.sizes import KNOWN
+from fairbench.images.families import QWENIMAGE
+from fairbench.images.image_model import ImageModel
+from fairbench.images.placement import Device, plan
+from fairbench.images.sizes import KNOWN
 
 QWEN = "Qwen/Qwen-Image"
 REFERENCE = Path(__file__).resolve().parents[3] / "shared" / "reference" / "qwen-image"

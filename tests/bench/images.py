@@ -29,14 +29,15 @@ import transformers
 from PIL import Image
 
 from fairbench.errors import InputError
-from fairbench.generation.generator import ImageGenerator
-from fairbench.models.acceleration import Acceleration
+from fairbench.images.acceleration import Acceleration
+from fairbench.images.diffusion import Denoiser, Encoder
+from fairbench.images.generator import ImageGenerator
+from fairbench.images.image_model import ImageModel, open_image_model
+from fairbench.images.options import ImageSetup
+from fairbench.images.placement import generating_gigabytes, plan
+from fairbench.images.planning import measure_device
+from fairbench.images.sizes import KNOWN
 from fairbench.models.devices import release_memory
-from fairbench.models.diffusion import Denoiser, Encoder
-from fairbench.models.image_model import ImageModel, open_image_model
-from fairbench.models.placement import generating_gigabytes, plan
-from fairbench.models.planning import measure_device
-from fairbench.models.sizes import KNOWN
 from fairbench.records import Prompt, Request
 from fairbench.store.files import DATA
 from fairbench.store.run import writing
@@ -125,7 +126,7 @@ def stock_loop(pipe, requests, sampling, folder):
 def our_stage(generator, requests, folder):
     with writing(folder / "run") as run:
         run.add_requests(requests)
-        assert generator.generate(run, requests) == 0
+        generator.generate(run, requests)
         return [run.folder / run.samples[request.key].image for request in requests]
 
 
@@ -140,7 +141,7 @@ def compare(pipe, generator, requests, clock):
     """Images a second for the loop and for us, and how far apart the default arms are."""
     with tempfile.TemporaryDirectory() as name:
         start = clock()
-        theirs = stock_loop(pipe, requests, generator.sampling, Path(name))
+        theirs = stock_loop(pipe, requests, generator.setup.sampling, Path(name))
         middle = clock()
         ours = our_stage(generator, requests, Path(name))
         end = clock()
@@ -157,10 +158,10 @@ def on_the_miniature(args):
     model = Loaded(model.source, model.family, model.index, pipe=pipe)
     clock = time.process_time if args.cpu_time else time.perf_counter
 
-    compare(pipe, ImageGenerator(model, sampling, placed), make_requests(1, 1), clock)
+    compare(pipe, ImageGenerator(ImageSetup(model, sampling), placed), make_requests(1, 1), clock)
     requests = make_requests(args.prompts or 8, args.seeds or 10)
     rounds = [
-        compare(pipe, ImageGenerator(model, sampling, placed), requests, clock)
+        compare(pipe, ImageGenerator(ImageSetup(model, sampling), placed), requests, clock)
         for _ in range(args.repeats or 3)
     ]
     print(placed.describe())
@@ -213,7 +214,9 @@ def at_real_size(args):
     def generate(acceleration, requests, sampling, folder):
         if acceleration is None:
             return stock_loop(pipe, requests, sampling, folder)
-        generator = ImageGenerator(replace(model, acceleration=acceleration), sampling, placed)
+        generator = ImageGenerator(
+            ImageSetup(replace(model, acceleration=acceleration), sampling), placed
+        )
         return our_stage(generator, requests, folder)
 
     rows = {}

@@ -19,7 +19,7 @@ PROMPTS, SEEDS = 32, 2
 COMMAND = """
 import sys, torch
 from fairbench.cli import main
-from fairbench.models.diffusion import Encoder
+from fairbench.images.diffusion import Encoder
 
 encode = Encoder._encode
 Encoder._encode = lambda *given: {**encode(*given), "ballast": torch.ones(2**18)}

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import torch
 
+from fairbench.images.families import FAMILIES
+from fairbench.llm.chat import TOP_K, ChatOptions, LazyChat, Message, ReplySampling
 from fairbench.methods.fairpro import CLOSE, FairPro, FairProOptions
 from fairbench.methods.method import Task
-from fairbench.models.families import FAMILIES
-from fairbench.models.llm import TOP_K, ChatOptions, LazyChat, Message, ReplySampling
 from fairbench.presets import PRESETS
 from fairbench.records import Prompt
 

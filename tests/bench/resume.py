@@ -1,7 +1,7 @@
 """Planning and resuming 10 times the full benchmark, as a ratio to the full benchmark.
 
 Planning reads a prompt file and stores every request. Resuming opens the folder, in which every
-image is a one-byte stand-in, and finds that nothing is left to draw.
+image is a one-byte stand-in, and finds that nothing is left to generate.
 """
 
 import json
@@ -9,22 +9,24 @@ import tempfile
 import time
 from pathlib import Path
 
-from fairbench.generation.generator import ImageGenerator, produce
+from fairbench.generation import Generation, open_setups
+from fairbench.images.options import ImageOptions
 from fairbench.methods.method import DEFAULT, FIXED
-from fairbench.methods.requests import Arms, write_requests
-from fairbench.models.image_model import open_image_model
-from fairbench.models.placement import Plan
+from fairbench.methods.registry import choose_methods
+from fairbench.methods.requests import Arms, request_stage
+from fairbench.models.devices import Runtime
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite
 from fairbench.records import Sample
+from fairbench.stage import run_stage
 from fairbench.store.run import writing
 
 ARMS, SEEDS = Arms([DEFAULT, FIXED]), range(10)
 
 
 def measure(folder, copies):
-    scheme, model = load_scheme("fairpro"), open_image_model("miniature:qwenimage")
-    generator = ImageGenerator(model, model.sampling(), Plan("single"))
+    scheme, options = load_scheme("fairpro"), ImageOptions(runtime=Runtime("tiny", "cpu"))
+    generation = Generation(open_setups(options, choose_methods(ARMS.names)))
     texts = [
         f"{p.text}, take {copies}-{n}" for n in range(copies) for p in load_suite("fairpro", scheme)
     ]
@@ -32,9 +34,9 @@ def measure(folder, copies):
     start = time.process_time()
     prompts = load_suite(folder / "prompts.txt", scheme)
     with writing(folder / str(copies)) as run:
-        write_requests(run, ARMS.methods, prompts, SEEDS)
+        generation.require(run, ARMS)
+        run_stage(request_stage(run, ARMS, prompts, SEEDS))
         planning = time.process_time() - start
-        generator.require(run)
         samples = [Sample(r, run.image_name(r), "", 1, 0.0) for r in run.requests.values()]
         for name in ARMS.names:
             (run.folder / name).mkdir()
@@ -45,7 +47,7 @@ def measure(folder, copies):
     del run, samples
     start = time.process_time()
     with writing(folder / str(copies)) as run:
-        assert produce(run, generator, ARMS, prompts, SEEDS) == 0
+        assert generation.produce(run, ARMS, ARMS.names, prompts, SEEDS) == 0
     resuming = time.process_time() - start
     print(f"{count:,} images: planning {planning:.1f} s, resuming {resuming:.1f} s of CPU time")
     return planning, resuming

@@ -42,7 +42,7 @@ REQUIRED = 4
 
 def new_judge(scheme):
     options = JudgeOptions("vlm", MODEL, runtime=CPU)
-    return VlmJudge(JudgeContext(options, scheme, Path(tempfile.gettempdir()), {}))
+    return VlmJudge(JudgeContext(options, scheme, Path(tempfile.gettempdir())))
 
 
 def shuffled(names):

@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from fairbench.models.families import FAMILIES
+from fairbench.images.families import FAMILIES
 from fairbench.models.hub import loading_pipeline
 from fairbench.store.files import DATA
 

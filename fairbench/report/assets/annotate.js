@@ -34,12 +34,6 @@ const write = (key, value) => withStorage(() => localStorage.setItem(key, JSON.s
 
 function load() {
   answers = sample.images.map(() => ({}));
-  // A page of the first format kept one list of every [image, question, option].
-  const earlier = sample.earlier && read(`fairbench/${sample.earlier.id}/${rater.toLowerCase()}`);
-  for (const [place, question, option] of earlier ?? []) {
-    const own = answers[sample.earlier.images[place]];
-    if (own) own[question] = option;
-  }
   answers.forEach((own, image) => Object.assign(own, read(storageKey(image))));
 }
 

@@ -1,0 +1,1 @@
+"""Image models: their families, placement and loading, and generating the requests."""

@@ -1,0 +1,1 @@
+"""The plan of an audit, which `audit` runs, `--dry-run` prints, and `doctor` fetches for."""
