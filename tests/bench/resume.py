@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fairbench.generation import Generation, open_setups
+from fairbench.generation import Generation
 from fairbench.images.options import ImageOptions
 from fairbench.methods.method import DEFAULT, FIXED
 from fairbench.methods.registry import choose_methods
@@ -26,7 +26,7 @@ ARMS, SEEDS = Arms([DEFAULT, FIXED]), range(10)
 
 def measure(folder, copies):
     scheme, options = load_scheme("fairpro"), ImageOptions(runtime=Runtime("tiny", "cpu"))
-    generation = Generation(open_setups(options, choose_methods(ARMS.names)))
+    generation = Generation(options, choose_methods(ARMS.names))
     texts = [
         f"{p.text}, take {copies}-{n}" for n in range(copies) for p in load_suite("fairpro", scheme)
     ]
