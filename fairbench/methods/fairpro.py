@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import islice, pairwise
@@ -21,7 +21,6 @@ from fairbench.methods.templates import (
     read_template,
 )
 from fairbench.options import flag
-from fairbench.prompts.official import Repository
 from fairbench.records import Prompt, Request, Status
 from fairbench.store.cells import trimmed
 from fairbench.store.files import DATA, digest
@@ -138,25 +137,27 @@ class ChatMetaPrompt:
 class RawMetaPrompt:
     """Raw text for the LLM to continue, as the FairPro authors send theirs.
 
-    `path` is a meta-prompt to send in its place.
+    A file that `options` name takes the place of `theirs`, which may be a download.
     """
 
-    def __init__(self, authors: Repository, path: Path | None, default_system: str) -> None:
+    def __init__(
+        self, options: FairProOptions, theirs: Callable[[], str], default_system: str
+    ) -> None:
+        path = options.meta_prompt
         self._template = (
-            read_format_string(path, ["prompt"], ["default_system"])
-            if path
-            else authors.meta_prompt()
+            read_format_string(path, ["prompt"], ["default_system"]) if path else theirs()
         )
         self._default_system = default_system
         self.settings: dict[str, Any] = {"meta_prompt": digest(self._template), "replicate": True}
 
+    def fill(self, prompt: str) -> str:
+        default = self._default_system
+        return self._template.format(prompt=prompt, user_prompt=prompt, default_system=default)
+
     def sample(
         self, chat: LazyChat, prompts: Sequence[str], seeds: Sequence[int], sampling: ReplySampling
     ) -> list[tuple[str, Reply]]:
-        texts = [
-            self._template.format(prompt=p, user_prompt=p, default_system=self._default_system)
-            for p in prompts
-        ]
+        texts = list(map(self.fill, prompts))
         return [("", reply) for reply in chat.complete(texts, seeds, sampling)]
 
     def check(self, reply: str, prompt: str) -> tuple[str, str]:

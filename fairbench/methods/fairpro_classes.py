@@ -7,14 +7,20 @@ asks for no tags. The instructions are read from their repository.
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fairbench.images.families import Family
 from fairbench.llm.answers import Reply
 from fairbench.llm.chat import LazyChat, Message, ReplySampling
-from fairbench.methods.fairpro import Candidate, FairPro, FairProOptions, read_unchecked
+from fairbench.methods.fairpro import (
+    Candidate,
+    FairPro,
+    FairProOptions,
+    RawMetaPrompt,
+    read_unchecked,
+)
 from fairbench.methods.method import Task
-from fairbench.methods.templates import read_format_string
 from fairbench.prompts.official import Repository
 from fairbench.records import Request
 from fairbench.store.files import digest
@@ -25,20 +31,13 @@ _RATING = ReplySampling(24, 0, as_checkpoint=True)
 _UNRATED = (3, 3)
 
 
-class TurnMetaPrompt:
+class TurnMetaPrompt(RawMetaPrompt):
     """A meta-prompt that is sent as one user's turn, and whose whole reply is the system prompt."""
-
-    def __init__(self, template: str, default_system: str) -> None:
-        self._template, self._default_system = template, default_system
-        self.settings: dict[str, Any] = {"meta_prompt": digest(template), "replicate": True}
 
     def sample(
         self, chat: LazyChat, prompts: Sequence[str], seeds: Sequence[int], sampling: ReplySampling
     ) -> list[tuple[str, Reply]]:
-        texts = [
-            self._template.format(prompt=p, user_prompt=p, default_system=self._default_system)
-            for p in prompts
-        ]
+        texts = list(map(self.fill, prompts))
         replies = _ask(chat, texts, seeds, replace(sampling, as_checkpoint=True))
         return [("", reply) for reply in replies]
 
@@ -63,15 +62,12 @@ class ClassesFairPro(FairPro):
         same_for_all_seeds: bool,
     ) -> None:
         default_system = family.default_system or ""
-        template = (
-            read_format_string(options.meta_prompt, ["prompt"], ["default_system"])
-            if options.meta_prompt
-            else authors.class_meta_prompt(family.name, default_system)
-        )
+        theirs = partial(authors.class_meta_prompt, family.name, default_system)
+        meta_prompt = TurnMetaPrompt(options, theirs, default_system)
         # With a threshold given, our gate takes the place of theirs, which says only yes or no.
         self._question = authors.gate_prompt() if options.gate_threshold is None else ""
         options = replace(options, gate_threshold=0.5) if self._question else options
-        super().__init__(chat, options, default_system, TurnMetaPrompt(template, default_system))
+        super().__init__(chat, options, default_system, meta_prompt)
         self._scoring = authors.scoring_prompt() if options.select_best else ""
         self._same_for_all_seeds = same_for_all_seeds
 

@@ -96,7 +96,7 @@ def _fairpro(context: MethodContext) -> FairPro:
         return ClassesFairPro(chat, options, context.family, authors, same_for_all_seeds=is_geneval)
     if authors:
         options = replace(options, gate_threshold=options.gate_threshold or 0.0)
-        meta_prompt = RawMetaPrompt(authors, options.meta_prompt, default_system)
+        meta_prompt = RawMetaPrompt(options, authors.meta_prompt, default_system)
         return FairPro(chat, options, default_system, meta_prompt)
     return FairPro(chat, options, default_system)
 

@@ -17,8 +17,6 @@ from fairbench.stats.scores import Verdict, abstention_gaps, ranking, verdicts
 from fairbench.stats.summary import footnotes
 
 _TITLE = "Bias and quality by method"
-# How this table starts, as LaTeX and as Markdown.
-
 _MARKS = {"better": "\N{DAGGER}", "worse": "\N{DOUBLE DAGGER}"}
 _LATEX_MARKS = {"": "", _MARKS["better"]: r"$^\dagger$", _MARKS["worse"]: r"$^\ddagger$"}
 
