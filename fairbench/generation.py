@@ -232,29 +232,31 @@ def trial_round(
     runs: Mapping[str, Run],
     prompts: Sequence[Prompt],
     seeds: Sequence[int],
-    generate: Callable[[Prompt], int],
+    generate: Callable[[Prompt, int], int],
     ranks: Ranks,
 ) -> bool:
     """Before long work, generate one image in each arm, and return whether that was done.
 
     A bad model, LoRA or card then shows in minutes. `runs` has each arm's run, and `generate` gives
-    a prompt its first seed's images and counts those that failed.
+    a prompt the images of one seed and counts those that failed.
     """
-    left = [
-        prompt
+    missing = {
+        prompt: [
+            seed
+            for seed in seeds
+            if not all(run.has_image((arm, prompt.text, seed)) for arm, run in runs.items())
+        ]
         for prompt in prompts
-        if not all(run.has_image((arm, prompt.text, seeds[0])) for arm, run in runs.items())
-    ]
-    is_long = len(left) > 1 and len(left) * len(seeds) * len(runs) > _LONG_RUN
+    }
+    left = [(prompt, own[0]) for prompt, own in missing.items() if own]
+    is_long = len(left) > 1 and sum(map(len, missing.values())) * len(runs) > _LONG_RUN
     # A prompt that has its requests and no image may be one that fails every time.
-    left.sort(
-        key=lambda p: all((arm, p.text, seeds[0]) in run.requests for arm, run in runs.items())
-    )
+    left.sort(key=lambda x: all((arm, x[0].text, x[1]) in r.requests for arm, r in runs.items()))
     if not (tried := ranks.broadcast(left[:_TRIAL_PROMPTS] if is_long else [])):
         return False
     if ranks.is_main:
         note("Trying one prompt through every stage first.")
-    if any(not generate(prompt) for prompt in tried):
+    if any(not generate(prompt, seed) for prompt, seed in tried):
         return True
     for arm, run in runs.items():
         run.reload()

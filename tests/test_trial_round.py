@@ -33,10 +33,11 @@ def test_an_arm_that_cannot_generate_stops_the_audit_before_the_other_arms_image
     assert 1 <= sum(key[0] == "default" for key in stored.samples("run")) <= 3
 
 
-def test_a_judge_that_cannot_load_stops_the_audit_after_one_prompt(cli, monkeypatch):
-    def out_of_memory(*_, **__):
-        raise RuntimeError("CUDA out of memory")
+def out_of_memory(*_, **__):
+    raise RuntimeError("CUDA out of memory")
 
+
+def test_a_judge_that_cannot_load_stops_the_audit_after_one_prompt(cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("open_clip.create_model_from_pretrained", out_of_memory)
         assert cli("audit", *LONG, *QUICK, "--methods", "default,fixed")[0]
@@ -44,6 +45,14 @@ def test_a_judge_that_cannot_load_stops_the_audit_after_one_prompt(cli, monkeypa
     assert not list(Path("run").glob("labels/*.csv"))
     assert cli("audit", "--out", "run")[0] == 0
     assert len({row["image"] for row in stored.labels("run")}) == 52
+
+
+def test_more_seeds_alone_are_tried_through_the_judge_first(cli, monkeypatch):
+    flags = ("--preset", "tiny", "--suite", "fairpro-1", "--limit", 2, "--out", "run")
+    assert cli("audit", *flags, *QUICK, "--methods", "default", "--seeds", 1)[0] == 0
+    monkeypatch.setattr("open_clip.create_model_from_pretrained", out_of_memory)
+    assert cli("audit", "--out", "run", "--seeds", 30)[0]
+    assert len(stored.samples("run")) == 3
 
 
 def test_geneval_tries_every_arm_before_it_finishes_the_first(cli):

@@ -168,7 +168,7 @@ class GenEvalCommand:
                 check_scorer(folder, self.scorer)
         every = dict.fromkeys(map(self._folder, ["default", "fairpro", *methods]))
 
-        def generate(some: Sequence[Case], *, is_trial: bool = False) -> int:
+        def generate(some: Sequence[Case], trial_seed: int | None = None) -> int:
             return sum(
                 generate_cases(
                     folder,
@@ -178,7 +178,7 @@ class GenEvalCommand:
                     seeds,
                     reuse_from=[other for other in every if other != folder],
                     grids=not self.skip_grid,
-                    is_trial=is_trial,
+                    trial_seed=trial_seed,
                 )
                 for name, folder in folders.items()
             )
@@ -190,7 +190,7 @@ class GenEvalCommand:
                 runs,
                 list(by_prompt),
                 seeds,
-                lambda p: generate([by_prompt[p]], is_trial=True),
+                lambda prompt, seed: generate([by_prompt[prompt]], seed),
                 ranks,
             )
             if is_tried and ranks.is_main and not self.generate_only:

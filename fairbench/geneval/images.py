@@ -24,12 +24,12 @@ def generate_cases(
     reuse_from: Sequence[Path],
     *,
     grids: bool = True,
-    is_trial: bool = False,
+    trial_seed: int | None = None,
 ) -> int:
     """Generate one arm's images and grids, and return how many images failed.
 
     `reuse_from` are the other arms' folders, from which a gated prompt's images are copied. A trial
-    generates the first seed alone.
+    generates `trial_seed` alone.
     """
     # A run goes on with its own spelling of a prompt, which may have no-break spaces.
     stored = {typed_text(text): text for text in (Run(folder).prompts if is_run(folder) else ())}
@@ -48,11 +48,11 @@ def generate_cases(
         _require_places(run, by_text)
         if ranks.is_main:
             write_metadata(folder, cases)
-        wanted = seeds[:1] if is_trial else seeds
+        wanted = seeds if trial_seed is None else [trial_seed]
         failed = generation.produce(
             run, arms, arms.names, prompts, seeds, image_seeds=wanted, reuse_from=others
         )
-        if ranks.is_main and not is_trial:
+        if ranks.is_main and trial_seed is None:
             note_outcome(run, stored_requests(run, arms.names, prompts, seeds))
             if grids:
                 every_seed = run.settings["geneval"]["seeds"]

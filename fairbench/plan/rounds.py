@@ -67,8 +67,8 @@ class Rounds:
     def _try(self, prompts: Sequence[Prompt]) -> None:
         names, seeds, ranks = self.plan.names, self.plan.work.seeds, self.generation.ranks
 
-        def generate(prompt: Prompt) -> int:
-            return self._generate(names, [prompt], seeds[:1])
+        def generate(prompt: Prompt, seed: int) -> int:
+            return self._generate(names, [prompt], [seed])
 
         is_tried = trial_round(dict.fromkeys(names, self.run), prompts, seeds, generate, ranks)
         if is_tried and ranks.is_main:
