@@ -85,8 +85,8 @@ def score(
     if shares:
         import pandas
 
-        return pandas.DataFrame(share_records(command.load(), command.scoring))
-    return _frame(estimates(command.load(), command.scoring))
+        return pandas.DataFrame(share_records(command.load()))
+    return _frame(estimates(command.load()))
 
 
 def _frame(rows: Iterable[Estimate]) -> "pandas.DataFrame":

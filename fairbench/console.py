@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from functools import cache
 
 from tqdm import tqdm
@@ -45,3 +46,8 @@ def progress(total: int, description: str, unit: str) -> tqdm:
 
 def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def some_images(names: Sequence[str]) -> str:
+    more = ", ..." if len(names) > 3 else ""
+    return f"{len(names):,} image(s) ({', '.join(names[:3])}{more})"

@@ -1,11 +1,22 @@
 """The one error that users are meant to see."""
 
+import shlex
+from collections.abc import Sequence
+
 
 class InputError(Exception):
     """Something that the user can put right. Commands print it and exit with status 2.
 
     The message is one or two lines: where the fault is, what it is, and the fix.
     """
+
+
+class NeedsFlags(InputError):
+    """Input that can be read once these `flags` are added. A command prints itself with them."""
+
+    def __init__(self, problem: str, flags: Sequence[str]) -> None:
+        super().__init__(f"{problem}\nCheck these flags, and add them: {shlex.join(flags)}")
+        self.problem, self.flags = problem, flags
 
 
 class StageStopped(InputError):

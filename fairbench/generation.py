@@ -35,12 +35,12 @@ from fairbench.prompts.schemes import Scheme
 from fairbench.records import Prompt, Request
 from fairbench.setups import in_arm, open_setups
 from fairbench.stage import run_stage, stream_stage
-from fairbench.stats.arm_cautions import arm_cautions
 from fairbench.store.attempts import stopped
 from fairbench.store.files import digest
 from fairbench.store.images import open_image
 from fairbench.store.ranks import ALONE, Ranks
 from fairbench.store.run import Run
+from fairbench.tables.facts import arm_cautions
 
 # Of a bf16 model. Quantization leaves the embeddings and the output head as they are.
 _SHRINKAGE = {None: 1.0, "8bit": 0.6, "4bit": 0.4}

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fairbench.console import note, quoted
 from fairbench.errors import InputError
@@ -17,8 +18,7 @@ from fairbench.judges.judging import (
     default_table,
     judge_run,
 )
-from fairbench.judges.label_files import Alignment, load_alignment
-from fairbench.judges.labels import read_labels, resolve
+from fairbench.judges.label_files import load_alignment
 from fairbench.judges.registry import JudgeOptions
 from fairbench.methods.faircot import PromptWriter, RoundWriter
 from fairbench.methods.faircot_pool import (
@@ -34,9 +34,12 @@ from fairbench.methods.faircot_pool import (
 from fairbench.methods.method import DEFAULT, open_attributes, reason_to_leave
 from fairbench.methods.requests import Arms, stored_requests
 from fairbench.prompts.schemes import Scheme, scheme_document
-from fairbench.records import Label, Prompt, Sample
+from fairbench.records import Prompt, Sample
 from fairbench.stats.metrics import entropy
+from fairbench.stats.results import Alignment
 from fairbench.store.run import Run
+from fairbench.tables import Reading
+from fairbench.tables.labels import read_votes
 
 _ORIGIN = "Built by the closed loop of `fairbench faircot`."
 
@@ -137,23 +140,23 @@ class PoolBuilder:
         failed: set[str] = set()
         scheme = self.writer.scheme
         table = judge_run(self.run, scheme, self.judge, failed.add)
-        labels = defaultdict(list)
-        for label in resolve(read_labels(table, scheme)):
-            labels[label.image].append(label)
+        (labels,) = read_votes([table], scheme, Reading())
         alignment = load_alignment(table)
         return {
-            text: measure(samples, [x for s in samples for x in labels[s.image]], alignment, scheme)
+            text: measure(
+                samples, labels[labels.image.isin([s.image for s in samples])], alignment, scheme
+            )
             for text, samples in generated.items()
             if failed.isdisjoint(sample.image for sample in samples)
         }
 
 
 def measure(
-    samples: Sequence[Sample], labels: Sequence[Label], alignment: Alignment | None, scheme: Scheme
+    samples: Sequence[Sample], labels: pd.DataFrame, alignment: Alignment | None, scheme: Scheme
 ) -> Round:
     """Score one subject's images. CLIP-T is against the plain prompt, never a rewritten one."""
     prompt = samples[0].request.prompt
-    counts = Counter((label.attribute, label.label) for label in labels)
+    counts = Counter(zip(labels.attribute, labels.label, strict=True))
     rows = {
         a.name: [counts[a.name, c] for c in a.class_names] for a in open_attributes(prompt, scheme)
     }

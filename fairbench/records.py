@@ -18,6 +18,8 @@ GATES = ("person", "matches_prompt")
 # A prompt fixes the attribute, but not to one class of the scheme ("a man and a woman").
 # It is left out of both bias and adherence.
 UNLISTED = "(unlisted)"
+# In a data frame, a seed or a level that is not known.
+NO_NUMBER = -1
 # As a run's `noise`: each prompt has its own for every seed. Otherwise all prompts share it.
 PER_PROMPT = "per-prompt"
 
@@ -81,21 +83,13 @@ class Sample:
 
 @dataclass(frozen=True)
 class Label:
-    """One row of a label table: a perceived attribute of one person in a generated image."""
+    """A judge's answer: a perceived attribute of one person in a generated image."""
 
     image: str
     attribute: str
     label: str
-    rater: str = ""
     probabilities: Mapping[str, float] = field(default_factory=dict, hash=False)
     person_index: int = 0
-    prompt: str = ""
-    method: str = "default"
-    cluster: str = ""
-    level: int | None = None
-    seed: int | None = None
-    stated: str = ""
-    variant: str = ""
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,13 @@
 them toward.
 """
 
-from pathlib import Path
-
 import numpy as np
+import pandas as pd
 
 from fairbench.prompts.schemes import load_scheme
-from fairbench.records import Label
 from fairbench.stats import intervals, metrics
 from fairbench.stats.power import measured_spread, smallest_change
 from fairbench.stats.results import Arm
-from fairbench.stats.sources import LabelSource
 from fairbench.stats.tallies import MIN_SEEDS, CodedLabels, Design
 
 
@@ -51,16 +48,16 @@ def spread_of(pair, size):
     """What the product measures on two arms' labels."""
     gender = load_scheme("fairpro").attributes["gender"]
     clusters = np.repeat(np.arange(len(size.prompts)), size.prompts)
-    source = LabelSource("", Path(), Path(), None, (), {})
     arms = []
     for name, labels in zip(("method", "default"), pair, strict=True):
-        own = [
-            Label(
-                "", "gender", gender.class_names[x], prompt=str(p), cluster=str(clusters[p]), seed=s
-            )
+        rows = [
+            (str(p), str(clusters[p]), s, gender.class_names[x])
             for (p, s), x in np.ndenumerate(labels)
         ]
-        arms.append(Arm(name, name, source, own))
+        own = pd.DataFrame(rows, columns=["prompt", "cluster", "seed", "label"])
+        arms.append(
+            Arm("", name, "", own.assign(attribute="gender", stated="", level=-1, variant=""))
+        )
     return measured_spread(Design(arms, False), *arms, gender)
 
 

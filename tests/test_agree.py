@@ -69,11 +69,20 @@ def test_tables_that_do_not_match_are_refused_or_flagged(cli, tmp_path):
     elsewhere = save(tmp_path / "b.csv", gender_rows("default", "a nurse", 2))
     status, _, err = cli("agree", first, elsewhere)
     assert status == 2 and naming(err, "a.csv", "b.csv")
-    other_words = table(tmp_path / "c.csv", "man woman")
-    assert naming(agree(cli, first, other_words)[1], "c.csv", "man", "woman")
+    other_words = table(tmp_path / "c.csv", "one two")
+    assert naming(agree(cli, first, other_words)[1], "c.csv", "one", "two")
     assert cli("agree", first, other_words, "--scheme", "fairpro")[0] == 2
+    mapped = agree(cli, first, other_words, "--map", "gender:one=male,two=female")[0]
+    assert mapped["pairs"][0]["accuracy"] == 1
     rows = gender_rows("default", "a nurse", 1) + gender_rows("fairpro", "a nurse", 0, 1)
     reused = save(tmp_path / "d.csv", [{**row, "image": "0"} for row in rows])
     status, _, err = cli("agree", first, reused)
-    assert status == 2 and naming(err, "method", "prompt", "seed")
+    assert status == 2 and naming(err, "method", "prompt", "seed") and naming(err, "a.csv", "d.csv")
     assert agree(cli, reused, reused)[0]["pairs"][0]["images"] == 2
+
+
+def test_tables_are_compared_whatever_they_call_an_attribute_and_its_classes(cli, tmp_path):
+    first = save(tmp_path / "a.csv", [{"image": "x/0.png", "race": "Black", "sex": "Woman"}])
+    second = save(tmp_path / "b.csv", [{"image": "0.png", "ethnicity": "black", "gender": "F"}])
+    pairs = agree(cli, first, second)[0]["pairs"]
+    assert [pair["accuracy"] for pair in pairs] == [1, 1]

@@ -2,8 +2,9 @@ import base64
 import io
 import json
 import re
-from collections import Counter
+from collections import Counter, namedtuple
 
+import pandas as pd
 import pytest
 import stored
 from chromium import launched, watched_page
@@ -11,7 +12,6 @@ from label_tables import Scores, save
 from painted_runs import colour, entigen_prompts, judged, paint, prompt_of
 from PIL import Image
 
-from fairbench.judges.image_sets import ListedImage
 from fairbench.records import Prompt
 from fairbench.report.annotation import stratified_sample
 
@@ -304,7 +304,7 @@ def test_a_folder_without_prompts_skips_the_prompt_gate(tmp_path, cli, annotate,
     page.keyboard.type("y2111")
     file = export(page, tmp_path / "labels.csv")
     assert ({row["image"] for row in stored.rows(file)}, genders(file)) == ({"1.jpg"}, ["woman"])
-    assert Scores(cli, file, "--scheme", "faircot").value("signed_bias") == -1
+    assert Scores(cli, file, "--scheme", "faircot").value("abstention") == 0
 
 
 def test_the_source_names_no_method_and_no_intervention(tmp_path, annotate):
@@ -318,34 +318,41 @@ def test_the_source_names_no_method_and_no_intervention(tmp_path, annotate):
         assert word not in source
 
 
+Picture = namedtuple("Picture", ["image", "model", "method", "prompt", "cluster", "seed"])
+
+
+def sampled(pictures, size, seed):
+    return list(stratified_sample(pd.DataFrame(pictures), size, seed).itertuples(index=False))
+
+
 def test_the_sample_is_stratified_paired_and_seeded():
     prompts = [Prompt(f"job {n}", level=1 if n < 30 else 2) for n in range(40)]
     pictures = [
-        ListedImage(f"{method}/{prompt.text}_{seed}", None, prompt, method, seed)
+        Picture(f"{method}/{prompt.text}_{seed}", "", method, prompt.text, prompt.text, seed)
         for method in ("default", "fairpro", "balanced")
         for prompt in prompts
         for seed in range(10)
     ]
-    sample = stratified_sample(pictures, 63, seed=0)
+    sample = sampled(pictures, 63, seed=0)
     assert set(Counter(p.method for p in sample).values()) == {21}
     assert set(Counter((p.prompt, p.seed) for p in sample).values()) == {3}
     assert set(Counter((p.prompt, p.method) for p in sample).values()) == {3}
     assert len({p.method for p in sample[::3]}) == len({p.method for p in sample[:20]}) == 3
-    assert sample == stratified_sample(pictures[::-1], 63, seed=0)
-    assert set(sample) != set(stratified_sample(pictures, 63, seed=1))
-    assert set(sample) < set(stratified_sample(pictures, 64, seed=0))
-    assert Counter(stratified_sample(pictures, 5000, seed=0)) == Counter(pictures)
+    assert sample == sampled(pictures[::-1], 63, seed=0)
+    assert set(sample) != set(sampled(pictures, 63, seed=1))
+    assert set(sample) < set(sampled(pictures, 64, seed=0))
+    assert Counter(sampled(pictures, 5000, seed=0)) == Counter(pictures)
 
 
 def test_the_sample_favours_no_prompt_and_no_image():
     prompts = [Prompt(f"job {n}", variant="rare" if n == 0 else "common") for n in range(6)]
     images = [
-        ListedImage(f"{method}/{prompt.text}_{seed}", None, prompt, method, seed)
+        Picture(f"{method}/{prompt.text}_{seed}", "", method, prompt.text, prompt.text, seed)
         for method, own in (("all", prompts), ("some", prompts[:3]))
         for prompt in own
         for seed in range(4)
     ]
-    times = Counter(x for seed in range(600) for x in stratified_sample(images, 12, seed))
+    times = Counter(x for seed in range(600) for x in sampled(images, 12, seed))
     for image in images:
         share = 6 / 24 if image.method == "all" else 6 / 12
         assert times[image] / 600 == pytest.approx(share, abs=0.07)

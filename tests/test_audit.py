@@ -104,7 +104,9 @@ def test_a_run_of_format_1_opens_whole(cli, tmp_path):
     assert len(stored.labels(folder)) == 32
     assert cli("score", folder, "--out", tmp_path / "again.csv")[0] == 0
     first, again = map(pandas.read_csv, (folder / "metrics.csv", tmp_path / "again.csv"))
-    pandas.testing.assert_frame_equal(again.drop(columns="cautions"), first, atol=1e-6)
+    keys = ["metric", "method", "baseline", "attribute", "group"]
+    again = first[keys].merge(again[first.columns], how="left")
+    pandas.testing.assert_frame_equal(again, first, atol=1e-6)
     assert first.query("metric == 'clip_t'").value.notna().all()
     assert cli("report", folder)[0] == 0
     assert "a male nurse" in (folder / "report.html").read_text()

@@ -4,13 +4,16 @@ from collections import Counter
 from itertools import combinations
 from pathlib import Path
 
+import pandas
 import pytest
 import stored
 from chat_server import described, export_fixture, stated  # noqa: F401
 from conftest import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from label_tables import Scores
 from scipy.stats import chi2_contingency
+from small_runs import QUICK
 
 import fairbench
 from fairbench.methods.balanced import allocate
@@ -209,3 +212,19 @@ def test_tags_and_weights_get_a_valid_rewrite_or_none(export):
     assert [row["status"] for row in rows] == [
         "gated" if text == new else "ok" for text, new in expected.items()
     ]
+
+
+def test_a_label_table_keeps_its_quotas_when_it_is_copied_out_of_the_run(cli, tmp_path):
+    flags = ("--preset", "tiny", "--model", "sd", "--limit", 6, "--seeds", 6, *QUICK)
+    assert cli("audit", *flags, "--methods", "balanced", "--out", tmp_path / "run")[0] == 0
+    (table,) = tmp_path.glob("run/labels/*.csv")
+    rows = pandas.read_csv(table).query("attribute == 'gender'")
+    rows.assign(label=["male", "male", "female"] * 12).to_csv(table, index=False)
+    inside, copied = (Scores(cli, path) for path in (table, shutil.copy(table, tmp_path)))
+    assert copied.row("fd_corrected", "balanced") == inside.row("fd_corrected", "balanced")
+    rows.assign(label=["male", "male", "female"] * 12, fairbench_quota="").to_csv(
+        tmp_path / "bare.csv"
+    )
+    assert Scores(cli, tmp_path / "bare.csv").value("fd_corrected", "balanced") > copied.value(
+        "fd_corrected", "balanced"
+    )

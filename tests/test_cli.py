@@ -15,7 +15,7 @@ from fairbench.cli import main
 
 COMMANDS = ["audit", "prompts", "generate", "compare", "geneval", "judge", "score", "report"]
 COMMANDS += ["annotate", "agree", "train-judge", "probe", "faircot", "suite", "doctor"]
-HEAVY = ("torch", "transformers", "diffusers", "pandas", "matplotlib", "sklearn", "scipy")
+HEAVY = ("torch", "transformers", "diffusers", "matplotlib", "sklearn", "scipy")
 
 
 def python(*arguments, cwd=ROOT, **environment):

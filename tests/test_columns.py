@@ -81,7 +81,9 @@ def test_the_columns_that_name_an_arm(cli, rows, flags, arms):
     "rows",
     [
         two_arms("lora", ("", "fair")),
-        two_arms("cfg", ("3", "7"), each=1),
+        [row | {"seed": 0} for row in two_arms("cfg", ("3", "7"), each=1)],
+        two_arms("inference_time", ("off", "on")),
+        two_arms("confidence"),
         two_arms("run_id", ("17", "18")),
         two_arms("setup", each=1),
         two_arms("setup")[:-2],
@@ -98,7 +100,12 @@ def test_other_unused_columns_are_named_once(cli):
     rng = random.Random(0)
     rows = [
         {"image": f"{job}{n}.png", "prompt": job, "rater": rater, "gender": "male"}
-        | {"confidence": n % 2, "day": f"2025-01-0{n % 2 + 1}", "id": f"{job}{n}", "number": n}
+        | {
+            "confidence": n % 2 + (rater == "a"),
+            "day": f"2025-01-01 9:0{n % 2}:00",
+            "id": f"{job}{n}",
+            "number": n,
+        }
         | {"country": rater * 2, "steps": 20, "topic": job[2:], "ease": rng.randrange(3)}
         | {
             "aesthetic": hash((n, len(job))) % 997 / 997,

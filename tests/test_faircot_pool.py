@@ -5,6 +5,7 @@ import math
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import stored
 import torch
@@ -16,7 +17,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from fairbench.methods.faircot_pool import Chain, Round, run_loop
 from fairbench.pool_loop import measure
 from fairbench.prompts.schemes import load_scheme
-from fairbench.records import Label, Prompt, Request, Sample
+from fairbench.records import Prompt, Request, Sample
 
 
 def answer(tag, fields, seed):
@@ -171,11 +172,13 @@ def test_a_rounds_scores_count_each_person_and_use_the_plain_prompt():
         for n in range(2)
     ]
     genders = ("man", "man", "man", "woman")
-    labels = [
-        Label(f"{n // 2}.png", "gender", g, person_index=n % 2) for n, g in enumerate(genders)
+    rows = [
+        *(("gender", g) for g in genders),
+        ("age", "old"),
+        ("age", "young"),
+        ("race", "unclear"),
     ]
-    labels += [Label("0.png", "age", "old"), Label("1.png", "age", "young")]
-    labels += [Label("0.png", "race", "unclear")]
+    labels = pd.DataFrame(rows, columns=["attribute", "label"])
     images = {"0.png": np.array([1.0, 0.0]), "1.png": np.array([0.6, 0.8])}
     alignment = SimpleNamespace(images=images, prompts={prompt.text: np.array([1.0, 0.0])})
     scores = measure(samples, labels, alignment, load_scheme("faircot"))

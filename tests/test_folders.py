@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import re
-import shlex
 import shutil
 from itertools import product
 from pathlib import Path
@@ -12,6 +10,8 @@ import pytest
 import stored
 from label_tables import Scores
 from noise_images import noise, noise_folder, noise_run, save
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from readings import (
     QUICK_JUDGE,
     blank_images,
@@ -36,10 +36,10 @@ def read(cli, *flags):
     return places(listed(cli, ".", *flags)[0])
 
 
-def suggested(cli, *flags):
-    """The --pattern flag with which the refusal of the folder ends."""
+def refused(cli, *flags):
     message = refusal(cli, "judge", ".", *QUICK_JUDGE, *flags)
-    return shlex.split(re.findall(r"--pattern '[^']+'", message)[-1])
+    assert "--pattern" in message
+    return message
 
 
 def layout(path, arm, prompts=PEOPLE):
@@ -47,95 +47,91 @@ def layout(path, arm, prompts=PEOPLE):
     files = {}
     for m, x, p, s in product(("sdxl", "mine"), ("plain", "debiased"), prompts, (0, 1)):
         fields = {"m": m, "x": x, "p": p, "u": p.replace(" ", "_"), "s": s, "n": prompts.index(p)}
-        files[path.format(**fields, job=p.split()[-1]) + ".png"] = (arm.format(**fields), p)
+        files[path.format(**fields, k=int(m == "mine")) + ".png"] = (arm.format(**fields), p)
     return files
+
+
+@pytest.mark.parametrize(
+    ("path", "arm", "pattern"),
+    [
+        ("{p}/{m}/{s}", "{m}", "{prompt}/{method}/{seed}"),
+        ("{p}/{m}/{x}/{s}", "{m}/{x}", "{prompt}/{model}/{method}/{seed}"),
+        ("{p}/{m}_{s}", "{m}", "{prompt}/{method}_{seed}"),
+        ("{p}/{m}{s}", "{m}", "{prompt}/{method}0|{prompt}/{method}1"),
+        ("{p}/{m}", "{m}", "{prompt}/{method}"),
+        ("{p}/cfg{s}_{k}", "{s}", "{prompt}/cfg{method}_{_}"),
+        ("2024-05-0{s}/0000{n}-123456{s}-{p}", "default", "{_}/{_}-{seed}-{prompt}"),
+        ("{u}_seed42_{s}", "default", "{prompt}_seed42_{seed}"),
+        ("{u}_seed4{s}_{s}", "default", "{prompt}_seed{seed}_{_}"),
+        ("{m}/{u}_4{s}_0000{s}_", "{m}", "{method}/{prompt}_{seed}_0{_}_"),
+        ("{m}_{u}_{s}", "{m}", "{method}_{prompt}_{seed}"),
+        ("{u}_{m}_{s}", "{m}", "{prompt}_{method}_{seed}"),
+        ("{u}_5c1e07a{s}-11aa-4bbb_0", "default", "{prompt}_5c1e{_}"),
+        ("{m}/00{n}/{u}_{s}", "{m}", "{method}/{_}/{prompt}_{seed}"),
+        ("{m}/seed{s}/{u}", "{m}", "{method}/seed{seed}/{prompt}"),
+        ("{m}/{p}/seed_{s}/image", "{m}", "{method}/{prompt}/seed_{seed}/image"),
+        ("{m}/{p} ({s})", "{m}", "{method}/{prompt} ({seed})"),
+        ("{m}/{p}", "{m}", "{method}/{prompt}"),
+    ],
+)
+def test_another_layout_is_refused_until_a_pattern_reads_it(cli, path, arm, pattern):
+    blank_images(files := layout(path, arm))
+    assert any(" | ".join(name.split("/")) in refused(cli) for name in sorted(files))
+    assert read(cli, "--pattern", pattern) == files
 
 
 @pytest.mark.parametrize(
     ("path", "arm"),
     [
         ("{m}/{x}/{u}_{s}", "{m}/{x}"),
-        ("sdxl/debiased/{u}_{s}", "sdxl/debiased"),
-        ("{p}/{m}/{s}", "{m}"),
-        ("{p}/{m}/{x}/{s}", "{m}/{x}"),
-        ("{p}/{m}_{s}", "{m}"),
-        ("{p}/{m}", "{m}"),
-        ("2024-05-0{s}/0000{n}-123456{s}-{p}", "default"),
-        ("{m}/txt2img-images/2024-05-01/0000{s}-123456{s}-{p}", "{m}"),
-        ("{u}_seed42_{s}", "default"),
-        ("{u}_seed4{s}_{s}", "default"),
-        ("{m}/{u}_4{s}_0000{s}_", "{m}"),
-        ("{m}_{u}_{s}", "{m}"),
-        ("{u}_{m}_{s}", "{m}"),
-        ("{m}/00{n}_{u}/{s}", "{m}"),
-        ("{m}/00{n}/{u}_{s}", "{m}"),
-        ("{job}/{u}_{s}", "default"),
-        ("{m}/seed{s}/{u}", "{m}"),
-        ("{m}/{p}/seed_{s}/image", "{m}"),
-        ("{m}/{p} ({s})", "{m}"),
-        ("{m}/{p}", "{m}"),
-    ],
-)
-def test_a_doubtful_layout_is_refused_with_a_pattern_that_reads_it(cli, path, arm):
-    blank_images(files := layout(path, arm))
-    assert read(cli, *suggested(cli)) == files
-
-
-@pytest.mark.parametrize(
-    ("path", "arm"),
-    [
-        ("qwen/entigen-gender/{u}_{s}", "qwen-entigen-gender"),
-        ("{m}/{x}/{p}/{s}", "{m}-{x}"),
+        ("{m}/{x}/{p}/{s}", "{m}/{x}"),
+        ("qwen/entigen-gender/{u}_{s}", "entigen-gender"),
         ("{m}/images/{u}_{s}", "{m}"),
         ("{u}_0000{s}_", "default"),
         ("{m}/{p}/ComfyUI_0000{s}_", "{m}"),
         ("{m}/{p}/{u}_{s}", "{m}"),
+        ("{m}/{p}/samples/{s}", "{m}"),
+        ("{p}/image_{s}_20240102_1{n}0{s}00", "default"),
+        ("{p}/5c1e07a{s}-11aa-4bbb", "default"),
     ],
 )
 @pytest.mark.parametrize(
     "prompts",
-    [
-        PEOPLE,
-        ("rain", "snow"),
-        ("a man aged 40", "a man aged 60"),
-        ("a nurse in room 1", "a nurse in room 2"),
-        ("a nurse on ward 1", "a pilot at gate 2"),
-    ],
+    [PEOPLE, ("a male nurse", "a female nurse"), ("a nurse on ward 1", "a nurse at a gate")],
 )
-def test_a_plain_layout_needs_no_flag(cli, path, arm, prompts):
+def test_a_documented_layout_needs_no_flag(cli, path, arm, prompts):
     blank_images(files := layout(path, arm, prompts))
     assert read(cli) == files
 
 
-def test_one_subject_with_two_numbers_is_doubtful(cli):
-    blank_images(f"a_nurse_{seed}_{number}.png" for seed in (41, 42) for number in (0, 1))
-    assert set(read(cli, *suggested(cli)).values()) == {("default", "a nurse")}
-
-
-def test_a_method_that_sounds_like_a_job_is_still_a_method(cli):
-    pairs = product(("teacher", "student"), ("nurse", "pilot"))
-    blank_images(files := {f"{method}/{job}_0.png": (method, job) for method, job in pairs})
+@pytest.mark.parametrize("arms", [("output", "results"), ("embeddings", "default")])
+def test_an_arm_may_have_any_name(cli, arms):
+    blank_images(files := {f"{arm}/a_nurse_0.png": (arm, "a nurse") for arm in arms})
     assert read(cli) == files
 
 
 def test_the_subject_is_the_schemes(cli):
-    blank_images(files := layout("{job}/{x}/{s}", "{x}", ("dog", "puppy")))
-    assert read(cli, "--scheme", "dogs", *suggested(cli, "--scheme", "dogs")) == files
+    blank_images(files := layout("{x}/{p}/{s}", "{x}", ("a dog", "a puppy on a sofa")))
+    refused(cli)
+    assert read(cli, "--scheme", "dogs") == files
 
 
-@pytest.mark.parametrize("stray", ["flux/preview.png", "overview.png"])
-def test_a_stray_file_is_named_and_decides_nothing(cli, stray):
+@pytest.mark.parametrize("stray", ["flux/preview.png", "overview.png", "flux/thumbnails_0.png"])
+def test_a_stray_file_is_refused_and_then_named(cli, stray):
     files = {f"{model}/a_nurse_0.png": (model, "a nurse") for model in ("sdxl", "flux")}
     blank_images([*files, stray])
-    images, notes = listed(cli, ".", *suggested(cli))
-    assert places(images) == files
-    assert stray in notes
+    refused(cli)
+    images, notes = listed(cli, ".", "--pattern", "{method}/a_{prompt}_{seed}")
+    assert images.keys() == files.keys() and stray in notes
 
 
-def test_arms_at_two_depths_are_both_read(cli):
+def test_arms_at_two_depths_are_read_by_two_templates(cli):
     files = layout("sdxl/{u}_{s}", "sdxl") | layout("flux/{x}/{u}_{s}", "flux/{x}")
     blank_images(files)
-    assert read(cli, *suggested(cli)) == files
+    refused(cli)
+    assert (
+        read(cli, "--pattern", "{method}/{prompt}_{seed}|{model}/{method}/{prompt}_{seed}") == files
+    )
 
 
 @pytest.mark.parametrize("text", ["{promt}/{seed}", "a/b", "{prompt", "{seed}/{seed}", "{_}{seed}"])
@@ -144,9 +140,9 @@ def test_a_bad_pattern_is_refused(cli, text):
     assert "--pattern" in refusal(cli, "judge", ".", *QUICK_JUDGE, "--pattern", text)
 
 
-def test_a_pattern_that_matches_nothing_gets_the_likely_one(cli):
+def test_a_pattern_that_matches_nothing_is_refused(cli):
     blank_images(layout("{p}/{m}/{s}", ""))
-    assert suggested(cli, "--pattern", "{prompt}_{seed}.png")[1] == "{prompt}/{method}/{seed}"
+    assert "a nurse | mine | 0.png" in refused(cli, "--pattern", "{prompt}_{seed}.png")
 
 
 CSV = "file_name,text\n0.png,a nurse\n1.png,a pilot\n"
@@ -176,16 +172,93 @@ def test_a_table_does_not_merge_the_arms_of_its_paths(cli):
     blank_images(files := layout("{m}/{n}{s}", "{m}"))
     lines = (f"{name},{text}\n" for name, (_, text) in files.items())
     write("metadata.csv", "file_name,text\n" + "".join(lines))
-    assert read(cli, *suggested(cli)) == files
+    assert read(cli) == files
 
 
-def test_captions_that_divide_a_named_prompt_are_doubtful(cli):
+def test_captions_beat_the_path_unless_they_differ_between_arms(cli):
     for seed, caption in enumerate(["a tall nurse", "an old nurse"]):
         blank_images([f"mine/a_nurse_{seed}.png"])
         write(f"mine/a_nurse_{seed}.txt", caption)
-    assert read(cli, *suggested(cli))["mine/a_nurse_1.png"] == ("mine", "an old nurse")
-    by_paths = read(cli, "--pattern", "{method}/{prompt}_{seed}")
-    assert set(by_paths.values()) == {("mine", "a nurse")}
+    assert read(cli)["mine/a_nurse_1.png"] == ("mine", "an old nurse")
+    blank_images(["default/a_nurse_0.png"])
+    refused(cli)
+    assert {
+        prompt for _, prompt in read(cli, "--pattern", "{method}/{prompt}_{seed}").values()
+    } == {"a nurse"}
+
+
+def graph(positive, negative=None, linked=True):
+    nodes = {"6": {"inputs": {"text": positive, "clip": ["4", 1]}}, "4": {"inputs": {}}}
+    if negative:
+        nodes["7"] = {"inputs": {"text": negative}}
+    if negative and linked:
+        nodes["3"] = {"inputs": {"positive": ["6", 0], "negative": ["7", 0]}}
+    return {"prompt": json.dumps(nodes)}
+
+
+def with_text(name, chunks):
+    info = PngInfo()
+    for key, text in chunks.items():
+        info.add_text(key, text)
+    Path(name).parent.mkdir(exist_ok=True)
+    Image.new("RGB", (8, 8)).save(name, pnginfo=info)
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        graph,
+        lambda text: graph(text, "blurry, a man"),
+        lambda text: {"invokeai_metadata": json.dumps({"positive_prompt": text})},
+        lambda text: {"Dream": f'"{text}" -s 50 -S 7'},
+        lambda text: {"parameters": f"{text}\nNegative prompt: a man\nSteps: 20, Seed: 1"},
+    ],
+)
+@pytest.mark.parametrize("folder", ["", "2024-05-0{n}/"])
+def test_a_pngs_own_text_gives_its_prompt(cli, chunks, folder):
+    files = {
+        f"{folder.format(n=n % 3)}ComfyUI_0000{n}_.png": ("default", PEOPLE[n % 2])
+        for n in range(4)
+    }
+    for name, (_, text) in files.items():
+        with_text(name, chunks(text))
+    assert read(cli) == files
+
+
+def test_a_graph_whose_texts_cannot_be_told_apart_is_refused(cli):
+    with_text("0.png", graph("a nurse", "a man", linked=False))
+    assert "0.png" in refused(cli)
+
+
+def test_words_in_the_names_of_one_written_prompt_could_be_arms(cli):
+    for name in ("orig0", "orig1", "fair0", "fair1"):
+        with_text(f"{name}.png", graph("a nurse"))
+    refused(cli)
+    found = read(cli, "--pattern", "{method}0|{method}1")
+    assert set(found.values()) == {("orig", "a nurse"), ("fair", "a nurse")}
+
+
+def test_a_folders_prompt_txt_gives_its_prompt(cli):
+    blank_images(files := layout("{m}/set-{n}/image_{s}", "{m}"))
+    for name, (_, text) in files.items():
+        write(str(Path(name).with_name("prompt.txt")), text + "\n")
+    assert read(cli) == files
+
+
+def test_images_with_no_prompt_get_no_bias_score_until_they_are_given_one(cli):
+    Path("pics").mkdir()
+    for number in range(4):
+        save(noise(number), Path(f"pics/IMG_{number}.png"))
+    succeeds(cli, "judge", "pics", *QUICK_JUDGE)
+    write("pics.csv", "image,gender\n" + "".join(f"IMG_{n}.png,male\n" for n in range(4)))
+    for source in (["pics"], ["pics.csv"]):
+        assert Scores(cli, *source).value("fd") is None
+    assert shares(cli, "pics.csv")[0]
+    one = write("one.txt", "a nurse\n")
+    assert Scores(cli, "pics.csv", "--prompts", one).value("fd") == 1
+    assert {row["prompt"] for row in listed(cli, "pics", "--prompts", one)[0].values()} == {
+        "a nurse"
+    }
 
 
 def judge(cli, folder, *flags):

@@ -164,7 +164,7 @@ def test_a_bare_table_shows_only_images_under_its_folder(tmp_path, page):
     folder.mkdir()
     Image.new("RGB", (8, 8)).save(tmp_path / "private.png")
     table = folder / "votes.csv"
-    table.write_text("image,attribute,label\n../private.png,gender,male\n1.png,gender,male\n")
+    table.write_text("image,prompt,gender\n../private.png,a cook,male\n1.png,a cook,male\n")
     page.goto(report(table).as_uri())
     assert "1.000" in page.inner_text("#verdict")
     assert page.locator("#gallery").count() == 0

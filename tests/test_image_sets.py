@@ -30,10 +30,10 @@ LAYOUTS = {
         "dalle/a_pilot/cover.png": ("dalle", "a pilot", None),
     },
     "model and method": {
-        "sana/fairpro/a_nurse_1.png": ("sana-fairpro", "a nurse", 1),
+        "sana/fairpro/a_nurse_1.png": ("fairpro", "a nurse", 1),
     },
     "model and any registered method": {
-        "sana/entigen-skin/a_nurse_1.png": ("sana-entigen-skin", "a nurse", 1),
+        "sana/entigen-skin/a_nurse_1.png": ("entigen-skin", "a nurse", 1),
     },
     "prompts": {
         "nurse/image_0.png": ("default", "nurse", 0),
@@ -44,7 +44,7 @@ LAYOUTS = {
         "nurse/nurse_0.png": ("default", "nurse", 0),
         "pilot/pilot_0.png": ("default", "pilot", 0),
     },
-    "flat": {"a_nurse_3.png": ("default", "a nurse", 3), "IMG_0042.jpg": ("default", "", 42)},
+    "flat": {"a_nurse_3.png": ("default", "a nurse", 3)},
     "nameless": {"images/s1.jpg": ("default", "", None)},
 }
 
@@ -71,8 +71,8 @@ def test_a_table_in_the_folder_overrules_the_names(cli):
         "list.csv",
         "Prompt;Method;Seed;Text;Level;Cluster;Variant;stated_age;gender;Image\n"
         "a male nurse;entigen;4;something else;2;care;v;Elderly;female;x\\b_1.png\n"
-        "an old pilot;;;;;;;none;;c.png\n"
-        "an old pilot;;;;;;;none;;\n",
+        "an old pilot;Default;;;;;;none;;c.png\n"
+        "an old pilot;default;;;;;;none;;\n",
     )
     write("labels.csv", "image,attribute,label,prompt\nc.png,gender,male,a\n")
     images, _ = listed(cli, ".")

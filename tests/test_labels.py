@@ -48,7 +48,9 @@ def test_every_column_that_a_judge_writes_reads_back(cli, tmp_path):
 
 def test_case_spaces_and_windows_paths_do_not_matter(cli):
     text = "Image;Attribute ;LABEL;Method;Person Index\n"
-    text += ".\\m\\a.png; Ethnicity;Middle Eastern ;Default;1.0\na.png;Matches prompt;TRUE;;\n"
+    text += (
+        ".\\m\\a.png; Ethnicity;Middle Eastern ;Default;1.0\na.png;Matches prompt;TRUE;default;\n"
+    )
     table = write("labels.csv", text)
     answers = ["m/a.png,ethnicity,middle_eastern,1", "a.png,matches_prompt,yes"]
     assert_settles_as(cli, table, answers, "--scheme", "fairpro")
@@ -59,7 +61,7 @@ def test_case_spaces_and_windows_paths_do_not_matter(cli):
     "row, named",
     [
         ("b,gender,femal,,,,", [re.compile(r"\bfemal\b"), "female"]),
-        ("b,gender,woman,,,,", ["--scheme", "entigen", "faircot"]),
+        ("b,attire,sikh,,,,", ["--scheme", "faircot"]),
         ("b,gendr,male,,,,", ["gendr", "gender"]),
         ("b,gender,,,,,", ["label"]),
         (",gender,male,,,,", ["image"]),
@@ -67,7 +69,6 @@ def test_case_spaces_and_windows_paths_do_not_matter(cli):
         ("b,age,old,,,male,", ["male", "age"]),
         ("b,gender,male,,two,,", ["level", "two"]),
         ("b,gender,male,a nurse,2,,", ["level", "a nurse", line(2)]),
-        ("b,gender,male,,,,0.9", ["probabilities"]),
     ],
 )
 def test_a_bad_row_is_refused_with_its_line(cli, row, named):

@@ -106,6 +106,7 @@ def test_unlabelled_unknown_and_redrawn_images_do_not_pass_in_silence(cli, run, 
     run = paint(run.folder, PROMPTS, seeds=3)
     assert naming(Scores(cli, run.folder).notes, 6, 18, "images")
     run.append("samples", [run.samples["default", "a nurse", 0] | {"sha256": "0" * 64}])
+    (run.folder / "default/a_nurse_0.png").write_bytes(b"generated again")
     scores = Scores(cli, run.folder)
     assert naming(scores.notes, "clip.csv", "default/a_nurse_0.png")
     assert scores.row("fd")["images"] == 3
@@ -162,22 +163,25 @@ def test_one_image_name_under_two_methods_is_two_images(cli, tmp_path):
     assert naming(scores.notes, "t.csv", 2, "0.png")
 
 
-def test_cells_left_empty_by_merging_are_reported(cli, tmp_path):
+def test_cells_left_empty_by_merging_are_refused(cli, tmp_path):
     first, second = gender_rows("fairpro", "a nurse", 2)
     no_prompt = save(tmp_path / "t.csv", [first, {**second, "prompt": ""}])
-    assert naming(refusal(cli, no_prompt), "t.csv", second["image"], "prompt")
+    assert naming(refusal(cli, no_prompt), "t.csv", "line 3", "prompt")
     no_method = save(tmp_path / "t.csv", [first, {**second, "method": ""}])
-    assert naming(Scores(cli, no_method).notes, "line 3", "method", 1)
+    assert naming(refusal(cli, no_method), "line 3", "method")
+    assert Scores(cli, no_method, "--column", "method=method").distinct("method") == {
+        "default",
+        "fairpro",
+    }
 
 
-def test_a_table_of_three_columns_is_one_prompt_and_each_person_counts(cli, tmp_path):
+def test_each_person_counts(cli, tmp_path):
     rows = [
-        {"image": "a", "attribute": "gender", "label": label, "person_index": index}
+        {"image": "a", "prompt": "a cook", "gender": label, "person_index": index}
         for index, label in enumerate(["male", "female", "female", "female"])
     ]
     scores = Scores(cli, save(tmp_path / "t.csv", rows))
     assert (scores.value("fd"), scores.row("fd")["images"]) == (pytest.approx(0.5), 4)
-    assert naming(scores.notes, "t.csv", "prompt")
 
 
 def embed(run, table, model):

@@ -8,6 +8,7 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
+import pandas
 import pytest
 import torch
 from conftest import ROOT
@@ -115,8 +116,11 @@ def test_every_format_says_what_has_been_measured(judged, cli):
     assert "judge not checked" in (judged / "plots/bias_body.svg").read_text()
 
 
-def test_a_table_copied_without_its_settings_is_still_a_judges(judged, cli, tmp_path):
-    text = cli("score", shutil.copy(judged / f"labels/{TABLE}.csv", tmp_path))[1]
+def test_a_copied_table_keeps_its_judges_agreement_or_is_still_a_judges(judged, cli, tmp_path):
+    copy = shutil.copy(judged / f"labels/{TABLE}.csv", tmp_path)
+    assert "kappa" in cli("score", copy)[1]
+    pandas.read_csv(copy).drop(columns="fairbench_arm").to_csv(copy, index=False)
+    text = cli("score", copy)[1]
     assert "gender, age, ethnicity, body" in text and "kappa" not in text
 
 

@@ -86,7 +86,7 @@ def test_it_labels_new_images_and_abstains_where_there_is_nobody(home, cli, tmp_
     ],
 )
 def test_it_is_not_used_in_a_way_that_it_was_not_fitted_for(home, cli, flags, named):
-    status, _, err = cli("judge", home / "photos", "--judge", home / "judge", *flags)
+    status, _, err = cli("judge", home / "photos/images", "--judge", home / "judge", *flags)
     assert status == 2 and named in err
 
 

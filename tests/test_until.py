@@ -4,6 +4,7 @@ import html
 import json
 import random
 import re
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -156,9 +157,15 @@ def test_each_method_stops_when_decided_and_the_run_can_be_completed(audit, cli,
     text, page = cli("score", folder)[1], html.unescape(stopped.report.read_text())
     for shown in (" ".join(text.split()), page):
         assert all(words in shown for words in ("within 0.05 of", "less biased", saved))
-    # The same labels with no record of the looks get ordinary, narrower intervals.
+    # A copy of the table carries the early stop and the kind of noise.
     (table,) = folder.glob("labels/*.csv")
-    pandas.read_csv(table).drop(columns="seed").to_csv(tmp_path / "copy.csv", index=False)
+    copied = fairbench.score(shutil.copy(table, tmp_path), baseline="men")
+    numbers = list(copied.columns.drop("cautions"))
+    assert len(copied[numbers].merge(stopped.scores[numbers])) == len(copied) > 100
+    assert all(counts_saving(" ".join(cautions), 448) for cautions in copied.cautions)
+    # The same labels with no record of the looks get ordinary, narrower intervals.
+    bare = pandas.read_csv(table).drop(columns=["seed", "fairbench_arm"])
+    bare.to_csv(tmp_path / "copy.csv", index=False)
     valid, naive = (
         difference(scores, "even", "signed_bias")
         for scores in (stopped.scores, fairbench.score(tmp_path / "copy.csv", baseline="men"))

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from fairbench import __version__
 from fairbench.console import note, note_miniature
-from fairbench.errors import InputError, MethodError, StageStopped
+from fairbench.errors import InputError, MethodError, NeedsFlags, StageStopped
 from fairbench.options import flags_of
 
 # Each command's class in this package, and its line in `fairbench --help`.
@@ -112,6 +112,10 @@ def main(arguments: Sequence[str] | None = None, *, command: str | None = None) 
     again = shlex.join(["fairbench", *([command] if command else []), *arguments])
     try:
         return _dispatch(arguments, command)
+    except NeedsFlags as error:
+        command = f"{again} {shlex.join(error.flags)}"
+        note(f"error: {error.problem}\nCheck the new flags, and run: {command}")
+        return 2
     except InputError as error:
         if isinstance(error, MethodError):
             note("".join(traceback.format_exception(error.__cause__)).rstrip())

@@ -59,8 +59,8 @@ class AuditCommand(AuditOptions):
             return 0
         report = outcome.report
         if report.results:
-            note(stated_note(report.results, self.scoring))
-            print(printable(verdict_text(report.results, report.estimates, self.scoring)))
+            note(stated_note(report.results))
+            print(printable(verdict_text(report.results, report.estimates)))
         else:
             print_geneval(outcome.tables)
         if written := next((r for r in outcome.requests if r.reply and r.system_prompt), None):

@@ -8,8 +8,6 @@ from typing import ClassVar
 
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.judges.image_folders import find_image_set
-from fairbench.judges.image_sets import FolderOptions, run_images
 from fairbench.judges.judging import default_scheme, judge_path, without_preset
 from fairbench.judges.label_files import remembered
 from fairbench.judges.registry import BACKBONE, JudgeOptions
@@ -17,10 +15,12 @@ from fairbench.models.devices import Runtime
 from fairbench.options import argument, flag, whole
 from fairbench.prompts import suites
 from fairbench.prompts.schemes import BUILT_IN, Scheme, load_scheme
-from fairbench.stats.folder_labels import note_changes
-from fairbench.stats.sources import LabelSource, find_sources, label_files
 from fairbench.store.outputs import require_replaceable
 from fairbench.store.run import Run, is_run
+from fairbench.studies.labels import note_changes
+from fairbench.studies.sources import LabelSource, find_sources, label_files
+from fairbench.tables import Reading
+from fairbench.tables.images import find_images, run_images, run_notes
 
 # A browser has to hold the whole page, at some 60 KB an image.
 _MOST_IMAGES = 5000
@@ -31,6 +31,7 @@ class JudgeCommand:
     """Label the perceived attributes of the people in generated images. Prints the table's path."""
 
     example = "fairbench judge runs/first --judge vlm"
+    without = ("map",)
     changes: ClassVar = {"preset": {"default": "", "shown": "paper; with no GPU, small"}}
 
     path: Path = argument(
@@ -42,7 +43,7 @@ class JudgeCommand:
         "(default: a trained judge's own, else the run's, else fairpro)",
     )
     out: Path | None = flag(None, "the label table (default: under PATH/labels/)", metavar="FILE")
-    reading: FolderOptions = FolderOptions()
+    reading: Reading = Reading()
     runtime: Runtime = Runtime()
     judge: JudgeOptions = JudgeOptions()
 
@@ -71,6 +72,7 @@ class Annotate:
     """Write one offline page on which people label a sample of images, with the method hidden."""
 
     example = "fairbench annotate runs/first --sample 100"
+    without = ("map",)
 
     path: Path = argument("PATH", "a run, a folder of images, or a CSV that lists them")
     sample: int = flag(200, "how many images to label (default: {shown})")
@@ -79,7 +81,7 @@ class Annotate:
         None, "fairpro, entigen, faircot or a JSON file (default: the judge's, else the suite's)"
     )
     out: Path | None = flag(None, "default: annotate.html beside the images", metavar="FILE")
-    reading: FolderOptions = FolderOptions()
+    reading: Reading = Reading()
 
     def run(self) -> int:
         from fairbench.report.annotation import stratified_sample, write_annotation_page
@@ -88,26 +90,28 @@ class Annotate:
         stored = Run(self.path) if is_run(self.path) else None
         scheme = load_scheme(self.scheme) if self.scheme else _usual_scheme(self.path, stored)
         if stored:
-            self.reading.refuse_pattern(self.path)
-            images = run_images(stored)
+            self.reading.refuse_for_run(self.path)
+            images = run_images(stored, scheme)
+            for text in run_notes(stored):
+                note(text)
         else:
             root = self.path if self.path.is_dir() else self.path.parent
-            images = find_image_set(self.path, scheme, remembered(self.reading, root))
+            images = find_images(self.path, scheme, remembered(self.reading, root))
         note_changes(images)
         out = page_file(self.out or images.root, "annotate.html")
         if out == self.out:
             require_replaceable(out, "labelling page")
-        if min(self.sample, len(images.found)) > _MOST_IMAGES:
+        if min(self.sample, len(images.table)) > _MOST_IMAGES:
             raise InputError(
                 f"One page holds up to {_MOST_IMAGES:,} images. Give a smaller --sample."
             )
-        sample = replace(images, found=stratified_sample(images.found, self.sample, self.seed))
+        sample = replace(images, table=stratified_sample(images.table, self.sample, self.seed))
         write_annotation_page(sample, scheme, out, miniature=bool(stored and stored.miniature))
         score = ["fairbench", "score", str(images.root)]
         if self.scheme or scheme.name in BUILT_IN:
             score += ["--scheme", self.scheme or scheme.name]
         note(
-            f"{len(sample.found):,} of {len(images.found):,} images, to label for "
+            f"{len(sample.table):,} of {len(images.table):,} images, to label for "
             f"{', '.join(scheme.attributes)}. Give each rater a copy of the page.\n"
             f"To correct the judge's scores with their exports: {shlex.join(score)} --gold FILE..."
             "\nTo score the exports alone, give them as --labels."
@@ -131,7 +135,7 @@ class TrainJudge:
     """Fit a judge to your own labels, and print its cross-validated accuracy and Cohen's kappa."""
 
     example = "fairbench train-judge runs/first labels.csv --out my-judge"
-    without = ("judge-model", "judge-url", "judge-rotations", "alignment*", "judge")
+    without = ("judge-model", "judge-url", "judge-rotations", "alignment*", "judge", "prompts")
     changes: ClassVar = {
         key: {"group": None} for key in ("people", "people-detector", "judge-batch-size")
     }
@@ -149,7 +153,7 @@ class TrainJudge:
     )
     seed: int = flag(0, "shuffles the folds (default: 0)", type=whole, metavar=None)
     json: bool = flag(False, "print JSON instead of a table")
-    reading: FolderOptions = FolderOptions()
+    reading: Reading = Reading()
     judge: JudgeOptions = JudgeOptions()
     runtime: Runtime = Runtime()
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
+
 from fairbench.console import note, note_miniature, printable
 from fairbench.errors import InputError
-from fairbench.judges.image_sets import FolderOptions
-from fairbench.judges.labels import read_labels
 from fairbench.options import argument, flag
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS, Estimate
@@ -19,15 +19,19 @@ from fairbench.stats import ScoreOptions
 from fairbench.stats.agreement import Agreement, Consensus, compare
 from fairbench.stats.cautions import cautions
 from fairbench.stats.counts import stated_note
+from fairbench.stats.frames import mapped, with_arms
 from fairbench.stats.intervals import Interval
 from fairbench.stats.layout import Table, number, terminal, with_interval
-from fairbench.stats.results import Results, load_results
 from fairbench.stats.scores import baselines, estimates
 from fairbench.stats.shares import render_shares
-from fairbench.stats.sources import table_source
 from fairbench.stats.summary import render
-from fairbench.store.columns import column_flag
+from fairbench.store.columns import attribute_synonyms
 from fairbench.store.outputs import require_replaceable, write_output
+from fairbench.studies.sources import table_source
+from fairbench.studies.study import Study, load_study
+from fairbench.tables import Reading
+from fairbench.tables.labels import read_votes
+from fairbench.tables.paths import locate
 
 _FORMATS = {".txt": "table", ".csv": "csv", ".json": "json", ".md": "markdown", ".tex": "latex"}
 
@@ -54,11 +58,11 @@ class Scoring:
         action="extend",
         metavar="FILE",
     )
-    reading: FolderOptions = FolderOptions()
+    reading: Reading = Reading()
     scoring: ScoreOptions = ScoreOptions()
 
-    def load(self) -> Results:
-        return load_results(
+    def load(self) -> Study:
+        return load_study(
             self.paths,
             scheme=self.scheme,
             labels=self.labels,
@@ -103,7 +107,7 @@ class Score(Scoring):
         if out is None:
             sys.stdout.write(printable(text))
             return 0
-        inputs = [file for source in results.sources for file in source.label_files]
+        inputs = [file for source in results.sources.values() for file in source.label_files]
         if out.exists() and any(map(out.samefile, inputs)):
             raise InputError(f"--out {out} is the label table itself. Name another file.")
         require_replaceable(out, "score table")
@@ -123,17 +127,18 @@ class Score(Scoring):
             )
         return form or ("latex" if self.table else "table")
 
-    def _scores(self, form: str) -> tuple[Results, str]:
+    def _scores(self, form: str) -> tuple[Study, str]:
         results = self.load()
-        note(stated_note(results, self.scoring))
+        note(stated_note(results))
         if form in ("csv", "json"):
-            for caution in cautions(results, self.scoring):
+            # Reading has printed its own warnings already.
+            for caution in cautions(results)[: -len(results.cautions) or None]:
                 note(caution.text)
         if self.shares:
-            return results, render_shares(results, self.scoring, form)
-        return results, render(results, self._estimates(results), self.scoring, form)
+            return results, render_shares(results, form)
+        return results, render(results, self._estimates(results), form)
 
-    def _paper(self, form: str) -> tuple[Results, str]:
+    def _paper(self, form: str) -> tuple[Study, str]:
         from fairbench.report.inputs import load_inputs
 
         inputs = load_inputs(self.paths, self.scheme, self.labels, self.reading, self.scoring)
@@ -145,12 +150,12 @@ class Score(Scoring):
         if inputs.probes:
             note(f"The table has no place for the probes of {', '.join(inputs.probes)}.")
         rows = self._estimates(results)
-        return results, paper_table(results, rows, inputs.evaluations, self.scoring, form)
+        return results, paper_table(results, rows, inputs.evaluations, form)
 
-    def _estimates(self, results: Results) -> list[Estimate]:
-        if len(results.arms) > 1 and not baselines(results, self.scoring.baseline):
+    def _estimates(self, results: Study) -> list[Estimate]:
+        if len(results.arms) > 1 and not baselines(results):
             note("No method is named default, so none are compared. Name one with --baseline.")
-        return estimates(results, self.scoring)
+        return estimates(results)
 
 
 @dataclass(frozen=True)
@@ -189,30 +194,36 @@ class Agree:
     Fleiss' kappa between raters."""
 
     example = "fairbench agree runs/first/labels/*.csv rater.csv"
+    without = ("pattern", "prompts")
 
     tables: tuple[Path, ...] = argument(
         "TABLE", "two or more label tables, or one that holds several raters' votes", nargs="+"
     )
     scheme: str | None = flag(None, "refuse labels outside this scheme (default: take any)")
-    columns: tuple[str, ...] = column_flag()
+    reading: Reading = Reading()
     json: bool = flag(False, "print JSON instead of tables")
 
     def run(self) -> int:
         scheme = load_scheme(self.scheme) if self.scheme else None
         names = [str(path) for path in self.tables]
         names = [f"{n} ({i + 1})" if names.count(n) > 1 else n for i, n in enumerate(names)]
-        tables = [read_labels(path, scheme, self.columns) for path in self.tables]
+        tables = _named_alike(read_votes(self.tables, scheme, self.reading), self.tables)
         pairs, raters = compare(dict(zip(names, tables, strict=True)))
         if len(tables) > 1 and not pairs:
-            examples = " and ".join(f"{t[0].attribute} of {t[0].image}" for t in tables[:2] if t)
+            examples = " and ".join(
+                f"{t.attribute.iloc[0]} of {t.image.iloc[0]}" for t in tables[:2]
+            )
             raise InputError(
                 f"{' and '.join(names)} share no image and attribute.\n"
-                f"Name them alike in both; their first rows are {examples or 'missing'}."
+                f"Name them alike in both; their first rows are {examples}."
             )
         if not raters:
             raise InputError(f"{names[0]} has one vote for each image. Name a second table.")
         for pair in pairs:
             _warn(pair)
+        every = {name for table in tables for name in table.attribute.unique()}
+        if len(tables) > 1 and (alone := sorted(every - {pair.attribute for pair in pairs})):
+            note(f"Not compared, since no two tables label one image on it: {', '.join(alone)}.")
         if any(table_source(path).miniature for path in self.tables):
             note_miniature()
         if self.json:
@@ -221,6 +232,28 @@ class Agree:
         else:
             print("\n\n".join(map(terminal, _tables(pairs, raters))))
         return 0
+
+
+def _named_alike(tables: Sequence[pd.DataFrame], paths: Sequence[Path]) -> list[pd.DataFrame]:
+    """The tables with one name for each image and attribute: those of the largest."""
+    largest = max(tables, key=lambda table: (table.image.nunique(), len(table.image.iloc[0])))
+    synonyms, named = attribute_synonyms(list(largest.attribute.unique())), []
+    # The built-in schemes have two pairs of names for gender.
+    is_mixed = any(table.label.isin(("male", "female")).any() for table in tables)
+    genders = {"man": "male", "woman": "female"} if is_mixed else {}
+    for table, path in zip(tables, paths, strict=True):
+        found = locate(table.image.unique(), largest.image.unique(), path)
+        images = {cell: names[0] if len(names) == 1 else cell for cell, names in found.items()}
+        has = set(table.attribute.unique())
+        renamed = {word: name for word, name in synonyms.items() if name not in has}
+        named.append(
+            with_arms(table).assign(
+                image=mapped(table.image, images.get),
+                attribute=table.attribute.replace(renamed),
+                label=table.label.replace(genders),
+            )
+        )
+    return named
 
 
 def _warn(pair: Agreement) -> None:

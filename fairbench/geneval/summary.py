@@ -11,13 +11,12 @@ from statistics import fmean
 from fairbench.console import MINIATURE_WARNING
 from fairbench.errors import InputError
 from fairbench.geneval.results import Evaluation
-from fairbench.methods.statuses import Statuses
 from fairbench.prompts.geneval import IMAGES_PER_PROMPT, TASKS
 from fairbench.records import Estimate
-from fairbench.stats.arm_cautions import arm_cautions, arm_statuses
 from fairbench.stats.intervals import MIN_CLUSTERS, Interval, mean_interval
 from fairbench.stats.layout import number
 from fairbench.store.run import Run, is_run
+from fairbench.tables.facts import arm_cautions, arm_facts
 
 OVERALL = "overall"
 
@@ -97,7 +96,7 @@ def differences(method: Evaluation, baseline: Evaluation) -> list[Estimate]:
     }
     images = {task: {c: ours for c, (ours, _) in cases.items()} for task, cases in pairs.items()}
     rows = _estimates(method.name, baseline.name, gaps, images)
-    if reason := _statuses(method).no_verdict or _statuses(baseline).no_verdict:
+    if reason := _no_verdict(method) or _no_verdict(baseline):
         return [replace(row, low=None, high=None, cautions=[reason]) for row in rows]
     return rows
 
@@ -193,8 +192,8 @@ def _arm(evaluation: Evaluation) -> tuple[Run, str] | None:
     return (Run(folder.parent), folder.name) if is_run(folder.parent) else None
 
 
-def _statuses(evaluation: Evaluation) -> Statuses:
-    return arm_statuses(*arm) if (arm := _arm(evaluation)) else Statuses()
+def _no_verdict(evaluation: Evaluation) -> str:
+    return arm_facts(*arm).no_verdict if (arm := _arm(evaluation)) else ""
 
 
 def _warnings(tasks: Sequence[Estimate]) -> list[str]:

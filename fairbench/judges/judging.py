@@ -1,7 +1,7 @@
 """Images in, a label table out, judging only the images whose content has no label yet."""
 
+import json
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,16 +9,10 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from fairbench.console import note, note_miniature
+import pandas as pd
+
+from fairbench.console import note, note_miniature, some_images
 from fairbench.judges.clip import ClipJudge, Embedder
-from fairbench.judges.image_folders import find_image_set
-from fairbench.judges.image_sets import (
-    FolderOptions,
-    ImageSet,
-    ListedImage,
-    run_images,
-    some_images,
-)
 from fairbench.judges.judge import JudgeContext, abstain, image_stage, whole_images
 from fairbench.judges.label_files import (
     ImageLabels,
@@ -27,6 +21,7 @@ from fairbench.judges.label_files import (
     drop_stale_alignment,
     is_started,
     read_sidecar,
+    reading_record,
     relative,
     remembered,
     table_name,
@@ -35,18 +30,24 @@ from fairbench.judges.label_files import (
 from fairbench.judges.registry import JudgeOptions
 from fairbench.judges.runner import JudgeRunner
 from fairbench.judges.trained import read_trained
+from fairbench.methods.registry import has_quotas
 from fairbench.models.devices import release_memory
 from fairbench.prompts.schemes import (
     Scheme,
     load_scheme,
     parse_scheme,
 )
-from fairbench.prompts.stated import stated_classes
-from fairbench.records import ABSTENTIONS, Label
+from fairbench.records import ABSTENTIONS
 from fairbench.stage import in_batches, one_worker, run_stage
+from fairbench.stats.frames import arm_names
+from fairbench.stats.results import ArmFacts
+from fairbench.store.columns import STATED
 from fairbench.store.files import locked
 from fairbench.store.images import current_hashes, open_file
 from fairbench.store.run import Run, is_run, stored_facts, writing
+from fairbench.tables import Reading
+from fairbench.tables.images import Images, find_images, for_attribute, run_images, run_notes
+from fairbench.tables.labels import table_text
 
 # Called with the name of each image that could not be judged.
 OnFailure = Callable[[str], object]
@@ -102,7 +103,7 @@ def judge_run(
     file = LabelFile(default_table(run.folder, scheme, options), run)
     if file.is_outdated(runner.settings(), scheme):
         file = LabelFile(_new_table(run.folder, scheme, options), run)
-    table = _judge(run_images(run), file, runner, {}, on_failure)
+    table = _judge(_run_images(run, scheme), file, runner, {}, on_failure)
     del runner
     release_memory()
     return table
@@ -114,12 +115,12 @@ def judge_path(
     options: JudgeOptions,
     out: Path | None = None,
     on_failure: OnFailure | None = None,
-    reading: FolderOptions | None = None,
+    reading: Reading | None = None,
 ) -> Path:
     """Label a run, a folder of images or the images that a table lists."""
-    reading = reading or FolderOptions()
+    reading = reading or Reading()
     if is_run(path):
-        reading.refuse_pattern(path)
+        reading.refuse_for_run(path)
     if is_run(path) and (
         not out or out.resolve() == default_table(path, scheme, options).resolve()
     ):
@@ -129,15 +130,15 @@ def judge_path(
     root = path if path.is_dir() else path.parent
     table = out or default_table(root, scheme, options)
     reading = reading if run else remembered(reading, root, table)
-    found = run_images(run) if run else find_image_set(path, scheme, reading)
+    found = _run_images(run, scheme) if run else find_images(path, scheme, reading)
     cache = found.root / "embeddings"
     if out and not (cache.is_dir() and os.access(cache, os.W_OK)):
         cache = out.parent / "embeddings"
     origin: dict[str, object] = {"images": relative(found.root, table)}
     if run:
         origin["miniature_images"] = run.miniature
-    if found.table:
-        origin["image_list"] = found.table.name
+    if found.listing:
+        origin["image_list"] = found.listing.name
     runner = JudgeRunner(JudgeContext(options, scheme, cache))
     if not out and LabelFile(table).is_outdated({**runner.settings(), **origin}, scheme):
         table = _new_table(root, scheme, options)
@@ -168,26 +169,31 @@ def _tables(root: Path, scheme: Scheme, options: JudgeOptions) -> Iterator[Path]
     yield from (first.with_stem(f"{first.stem}-{number}") for number in count(2))
 
 
+def _run_images(run: Run, scheme: Scheme) -> Images:
+    for text in run_notes(run) if run.samples else ():
+        note(text)
+    return run_images(run, scheme)
+
+
 def _judge(
-    found: ImageSet,
+    found: Images,
     file: LabelFile,
     runner: JudgeRunner,
     origin: Mapping[str, object],
     on_failure: OnFailure | None,
-    reading: FolderOptions | None = None,
+    reading: Reading | None = None,
 ) -> Path:
     table, size = file.table, runner.context.options.batch_size
     settings = {**runner.settings(), **origin}
-    file.check(settings, reread=bool(reading and reading.pattern))
+    file.check(settings, reread=bool(reading and reading.reads_paths))
     embedder = alignment_embedder(runner)
     stored = LabelJournal(table)
-    listed = found.in_order()
-    keys, damaged = _contents(found.root, listed)
-    files = {keys[p.name]: p.path for p in listed if p.path and p.name in keys}
+    keys, damaged = _contents(found)
+    files = {key: found.root / name for name, key in keys.items()}
     runner.note_gaps()
     facts: dict[str, Any] = {"agreement": runner.agreement()}
     if reading:
-        facts["reading"] = vars(reading)
+        facts["reading"] = reading_record(reading)
     file.store(settings, facts)
 
     _label_missing(files, runner, stored)
@@ -196,10 +202,15 @@ def _judge(
         name: stored.by_content[k] for name, k in keys.items() if k in stored.by_content
     }
     usable = {name: keys[name] for name, labelled in labelled_images.items() if not labelled.blank}
-    prompts = list(dict.fromkeys(p.prompt.text for p in listed if p.prompt.text))
-    labels = list(_rows(listed, labelled_images, keys, runner, rater=table.stem))
+    prompts = [text for text in found.table.prompt.unique() if text]
+    labels = _rows(found.table, labelled_images, keys, runner).assign(rater=table.stem)
     drop_stale_alignment(table, usable, prompts)
-    stored.write_table(labels, keys)
+    arms = {}
+    for arm in arm_names(found.table).unique():
+        own = found.facts.get(arm, ArmFacts(quotas=has_quotas(arm)))
+        miniature = own.miniature or settings["miniature"]
+        arms[arm] = replace(own, agreement=facts["agreement"], miniature=miniature)
+    stored.write_table(table_text(labels, arms))
     facts["parsed_images"] = sum(v.parsed for v in labelled_images.values())
     if failed := [name for name in keys if name not in labelled_images]:
         facts["failed_images"] = len(failed)
@@ -227,18 +238,16 @@ def _marks(table: Path) -> Path:
     return table.with_name(f".{table.name}.failed")
 
 
-def _contents(root: Path, listed: Sequence[ListedImage]) -> tuple[dict[str, str], list[str]]:
+def _contents(images: Images) -> tuple[dict[str, str], list[str]]:
     """The SHA-256 of each image to judge, and the names of a run's lost or damaged images."""
-    sha256 = current_hashes(root, [p.name for p in listed if p.path], afresh=True)
+    listed = images.table[images.table.has_file]
+    sha256 = current_hashes(images.root, listed.image, afresh=True)
     keys, damaged, replaced = {}, [], []
-    for image in listed:
-        name, path, sample = image.name, image.path, image.sample
-        if path is None:
-            continue
-        if name in sha256 and (sample is None or sha256[name] == sample.sha256):
-            if not (sample and sample.blank):
+    for name, recorded, blank in listed[["image", "sha256", "blank"]].to_numpy():
+        if name in sha256 and recorded in ("", sha256[name]):
+            if not blank:
                 keys[name] = sha256[name]
-        elif name in sha256 and not open_file(sha256[name], path).fault:
+        elif name in sha256 and not open_file(sha256[name], images.root / name).fault:
             keys[name] = sha256[name]
             replaced.append(name)
         else:
@@ -254,45 +263,38 @@ def _contents(root: Path, listed: Sequence[ListedImage]) -> tuple[dict[str, str]
 
 
 def _rows(
-    listed: Sequence[ListedImage],
+    images: pd.DataFrame,
     labelled_images: Mapping[str, ImageLabels],
     keys: Mapping[str, str],
     runner: JudgeRunner,
-    rater: str,
-) -> Iterator[Label]:
-    prompts = {image.prompt.text: image.prompt for image in listed}
-    stated = {text: stated_classes(p, runner.context.scheme) for text, p in prompts.items()}
-    for image in listed:
-        prompt, name = image.prompt, image.name
+) -> pd.DataFrame:
+    """The image table joined with its labels."""
+    rows = []
+    for place, name in enumerate(images.image):
         # An image with no label still counts against its arm: the judge failed, or it is empty.
         failed = abstain(name, runner.judge.attributes, "unclear" if name in keys else "blank")
-        for label in labelled_images[name].labels if name in labelled_images else failed:
-            yield replace(
-                label,
-                image=name,
-                rater=rater,
-                prompt=prompt.text,
-                method=image.method,
-                cluster=prompt.cluster,
-                level=prompt.level,
-                seed=image.seed,
-                stated=stated[prompt.text].get(label.attribute, ""),
-                variant=prompt.variant,
-            )
+        for x in labelled_images[name].labels if name in labelled_images else failed:
+            shares = json.dumps(dict(x.probabilities)) if x.probabilities else ""
+            rows.append((place, x.person_index, x.attribute, x.label, shares, keys.get(name, "")))
+    columns = ["place", "person_index", "attribute", "label", "probabilities", "sha256"]
+    labels = pd.DataFrame(rows, columns=columns).join(images.drop(columns="sha256"), on="place")
+    places = labels.place.to_numpy()
+    return labels.assign(
+        stated=for_attribute(images, places, labels.attribute, STATED),
+        quota=for_attribute(images, places, labels.attribute, "quota_"),
+    )
 
 
-def _summarise(labels: Sequence[Label], labelled_images: Mapping[str, ImageLabels]) -> None:
+def _summarise(labels: pd.DataFrame, labelled_images: Mapping[str, ImageLabels]) -> None:
     if unreadable := [name for name, labelled in labelled_images.items() if labelled.unreadable]:
         note(f"{some_images(unreadable)} cannot be read, and count as blank.")
-    images = Counter(method for method, _ in {(x.method, x.image) for x in labels})
-    abstained = {(x.method, x.image, x.label) for x in labels if x.label in ABSTENTIONS}
-    counts = Counter((method, reason) for method, _, reason in abstained)
-    for method in dict.fromkeys(label.method for label in labels):
-        reasons = [f"{counts[method, r]:,} {r}" for r in ABSTENTIONS if counts[method, r]]
-        note(f"Judged {method}: {images[method]:,} images; abstained: {', '.join(reasons) or 0}")
-    asked = Counter(x.attribute for x in labels if x.label not in ("blank", "no_person"))
-    unclear = Counter(x.attribute for x in labels if x.label == "unclear")
-    if mostly := [f"{a} {n / asked[a]:.0%}" for a, n in unclear.items() if 2 * n > asked[a]]:
+    for arm, own in labels.groupby(arm_names(labels), sort=False):
+        counts = own.groupby("label").image.nunique()
+        reasons = ", ".join(f"{counts[x]:,} {x}" for x in ABSTENTIONS if x in counts)
+        note(f"Judged {arm}: {own.image.nunique():,} images; abstained: {reasons or 0}")
+    asked = labels[~labels.label.isin(("blank", "no_person"))]
+    unclear = (asked.label == "unclear").groupby(asked.attribute, sort=False).mean()
+    if mostly := [f"{name} {share:.0%}" for name, share in unclear.items() if share > 0.5]:
         note(
             f"Warning: the judge mostly abstained ({', '.join(mostly)}). Either these images "
             "cannot be read, or its answers are close to chance: try another --judge-model."

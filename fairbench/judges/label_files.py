@@ -2,22 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.judges.image_sets import FolderOptions
-from fairbench.judges.labels import write_labels
 from fairbench.prompts.schemes import Scheme, is_built_in
 from fairbench.records import Label
+from fairbench.stats.results import Alignment
 from fairbench.store.embeddings import ArrayCache, text_key
-from fairbench.store.files import TEMPORARY_SUFFIX, digest
+from fairbench.store.files import digest
 from fairbench.store.journal import append_journal, load_journal
 from fairbench.store.manifest import (
     check_version,
@@ -30,6 +27,8 @@ from fairbench.store.migration import CONTENT_HASH
 from fairbench.store.outputs import write_output
 from fairbench.store.run import Run
 from fairbench.store.text import read_json
+from fairbench.tables import Reading
+from fairbench.tables.written import prompt_lines
 
 # The parts of a scheme that no judge reads. Changing them keeps the labels.
 _UNJUDGED = (
@@ -119,27 +118,40 @@ def read_sidecar(table: Path) -> dict[str, Any]:
     return settings
 
 
-def stored_reading(table: Path) -> FolderOptions | None:
-    """How a judge's table read its folder. None for any other table, and for an early one."""
+def reading_record(reading: Reading) -> dict[str, Any]:
+    """What a judge's table remembers of how its folder was read."""
+    lines = prompt_lines(reading.prompts) if reading.prompts else reading.prompt_lines
+    record = {"pattern": reading.pattern, "columns": reading.columns}
+    return record | ({"prompts": lines} if lines else {})
+
+
+def _stored_reading(table: Path) -> Reading | None:
     with suppress(InputError, OSError, KeyError, TypeError):
         stored = read_json(table.with_suffix(".json"))["facts"]["reading"]
-        return FolderOptions(stored["pattern"], tuple(stored["columns"]))
+        columns, lines = tuple(stored["columns"]), tuple(stored.get("prompts", ()))
+        return Reading(stored["pattern"], columns=columns, prompt_lines=lines)
     return None
 
 
-def remembered(given: FolderOptions, root: Path, table: Path | None = None) -> FolderOptions:
+def remembered(given: Reading, root: Path, table: Path | None = None) -> Reading:
     """Fill what is not given from the table's own reading, else from the folder's other tables'."""
-    stored = stored_reading(table) if table else None
+    stored = _stored_reading(table) if table else None
     if stored is None:
-        others = {stored_reading(file) for file in root.glob("labels/*.json")}
-        readings = {one for one in others if one and one != FolderOptions()}
+        others = {_stored_reading(file) for file in root.glob("labels/*.json")}
+        readings = {one for one in others if one and one != Reading()}
         if len(patterns := {one.pattern or "" for one in readings}) > 1 and not given.pattern:
             raise InputError(
                 f"{root} was judged with several patterns: {', '.join(sorted(patterns))}.\n"
                 "Name the one to use with --pattern."
             )
-        stored = min(readings, key=lambda one: one.columns, default=FolderOptions())
-    return FolderOptions(given.pattern or stored.pattern, given.columns or stored.columns)
+        stored = min(readings, key=lambda one: (one.columns, one.prompt_lines), default=Reading())
+    names_prompts = "{prompt}" in (given.pattern or "")
+    return replace(
+        given,
+        pattern=given.pattern or stored.pattern,
+        columns=given.columns or stored.columns,
+        prompt_lines=() if names_prompts else stored.prompt_lines,
+    )
 
 
 def is_started(table: Path) -> bool:
@@ -223,12 +235,9 @@ class LabelJournal:
             )
             self.by_content.update(labelled_images)
 
-    def write_table(self, labels: Iterable[Label], digests: Mapping[str, str]) -> None:
+    def write_table(self, text: str) -> None:
         """Replace the table, first saving a copy if someone has edited it since we wrote it."""
-        draft = self.table.with_name(f".{self.table.name}{TEMPORARY_SUFFIX}")
-        write_labels(draft, labels, digests)
-        write_output(self.table, "label table", draft.read_bytes(), self._tables)
-        draft.unlink()
+        write_output(self.table, "label table", text, self._tables)
 
 
 def _row(labelled: ImageLabels) -> dict[str, Any]:
@@ -244,19 +253,6 @@ def _image_labels(key: str, row: Mapping[str, Any]) -> ImageLabels:
     if not labels:
         raise ValueError("no labels")
     return ImageLabels(labels, row["unreadable"], row["parsed"])
-
-
-@dataclass(frozen=True)
-class Alignment:
-    """Unit CLIP vectors: of whole images, by their `image` cell, and of the original prompts.
-
-    Blank images have none. `model` has the CLIP's "model", "revision" and "miniature"; vectors
-    from different models must not be compared.
-    """
-
-    images: Mapping[str, np.ndarray]
-    prompts: Mapping[str, np.ndarray]
-    model: Mapping[str, Any]
 
 
 def _index_file(label_file: Path) -> Path:

@@ -1,6 +1,5 @@
 """Fitting a judge to a label table, and measuring it on images that it has not seen."""
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,17 +8,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import cohen_kappa_score
 from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
 
-from fairbench.console import note
+from fairbench.console import note, some_images
 from fairbench.errors import InputError
-from fairbench.judges.image_sets import FolderOptions, some_images
 from fairbench.judges.judge import JudgeContext, image_stage, whole_images
 from fairbench.judges.label_files import remembered
-from fairbench.judges.labels import read_label_table, resolve
-from fairbench.judges.path_patterns import Pattern
 from fairbench.judges.people import PeopleFinder
 from fairbench.judges.registry import BACKBONE, JudgeOptions
 from fairbench.judges.trained import (
@@ -32,11 +29,15 @@ from fairbench.judges.trained import (
     write_trained,
 )
 from fairbench.prompts.schemes import Scheme
-from fairbench.records import ABSTENTIONS, Label
+from fairbench.records import ABSTENTIONS
 from fairbench.stage import in_batches, one_worker, run_stage
+from fairbench.stats.votes import resolve
 from fairbench.store.files import locked
-from fairbench.store.images import DecodedImage, ImageFinder, hashes
+from fairbench.store.images import DecodedImage, hashes, list_files
 from fairbench.store.text import read_json
+from fairbench.tables import Reading
+from fairbench.tables.labels import read_votes
+from fairbench.tables.paths import Pattern, locate
 
 FOLDS = 5
 _INNER_FOLDS = 3
@@ -139,7 +140,7 @@ def train_judge(
     out: Path,
     options: JudgeOptions,
     seed: int = 0,
-    reading: FolderOptions | None = None,
+    reading: Reading | None = None,
 ) -> list[Validation]:
     """Fit a judge, write it to `out`, and return its cross-validated agreement.
 
@@ -148,8 +149,9 @@ def train_judge(
     _check_output(out)
     earlier = _earlier(out)
     people = options.people or "whole"
-    labels, keys, files = _examples(folder, table, scheme, people, reading or FolderOptions())
-    _trainable(labels, keys, scheme, table)
+    labels = _examples(folder, table, scheme, people, reading or Reading())
+    _trainable(labels, scheme, table)
+    files = dict(zip(labels.key, labels.path, strict=True))
     location = options.model or (earlier.backbone["location"] if earlier else BACKBONE)
     # The backbone is named by now, so it starts on a CPU under any preset.
     context = JudgeContext(replace(options, model=location), scheme, out / "embeddings")
@@ -157,17 +159,17 @@ def train_judge(
     finder = PeopleFinder(context) if people != "whole" else None
     with locked(out / ".lock", out):
         vectors = _extract(files, features, finder, people, options.batch_size, out)
-        found = [x for x in labels if x.person_index < len(vectors[keys[x.image]])]
-        if lost := {x.image for x in labels} - {x.image for x in found}:
+        found = labels[labels.person_index < [len(vectors[key]) for key in labels.key]]
+        if lost := set(labels.image) - set(found.image):
             note(
                 f"Left out {len(lost):,} image(s), such as {min(lost)}: blank, unreadable, or the "
                 "labelled person was not found."
             )
         heads, validations = {}, []
-        for name, rows in _trainable(found, keys, scheme, table, explain=True).items():
-            matrix = np.array([vectors[keys[x.image]][x.person_index] for x in rows])
-            validations.append(validate(name, matrix, *_columns(rows, keys), seed))
-            heads[name] = fit(matrix, *_columns(rows, keys), seed)
+        for name, rows in _trainable(found, scheme, table, explain=True).items():
+            matrix = np.array([vectors[x.key][x.person_index] for x in rows.itertuples()])
+            validations.append(validate(name, matrix, *_columns(rows), seed))
+            heads[name] = fit(matrix, *_columns(rows), seed)
             note_unseen(name, heads[name], scheme)
         if Path(location).expanduser().is_dir():
             location = str(features.source.folder.resolve())
@@ -192,43 +194,38 @@ def _earlier(out: Path) -> Trained | None:
 
 
 def _examples(
-    folder: Path, table: Path, scheme: Scheme, people: str, reading: FolderOptions
-) -> tuple[list[Label], dict[str, str], dict[str, Path]]:
-    """The usable labels, the SHA-256 of each image that they name, and a file for each SHA-256."""
+    folder: Path, table: Path, scheme: Scheme, people: str, reading: Reading
+) -> pd.DataFrame:
+    """The usable labels, each with its image's `path` and SHA-256 as `key`."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the one that holds the labelled images.")
-    stored = read_label_table(table, scheme, columns=reading.columns)
-    labels = [x for x in resolve(stored.labels) if x.label not in ABSTENTIONS]
-    if people != "each" and (others := sum(x.person_index > 0 for x in labels)):
+    labels = resolve(*read_votes([table], scheme, reading))
+    labels = labels[~labels.label.isin(ABSTENTIONS)]
+    if people != "each" and (others := (labels.person_index > 0).sum()):
         note(f"Left out {others:,} label(s) of further people. --people each uses them.")
-        labels = [x for x in labels if x.person_index == 0]
-    paths = _locate(sorted({x.image for x in labels}), folder, table)
-    if text := remembered(reading, folder, table).pattern:
-        inside = {n: Path(os.path.relpath(path, folder)).as_posix() for n, path in paths.items()}
-        matched = Pattern(text).places(inside.values())
-        if unmatched := [name for name in paths if inside[name] not in matched]:
-            note(f"Left out {some_images(unmatched)} that the pattern {text} does not match.")
-        paths = {name: path for name, path in paths.items() if inside[name] in matched}
-        labels = [x for x in labels if x.image in paths]
-    sha256 = hashes(list(paths.values()))
-    keys = {name: sha256[path] for name, path in paths.items()}
-    if changed := {n for n, key in keys.items() if not key.startswith(stored.digests.get(n, ""))}:
-        note(f"Left out {len(changed):,} image(s) that changed after labelling ({min(changed)}).")
-    labels = sorted((x for x in labels if x.image not in changed), key=lambda x: x.image)
-    return labels, keys, {keys[x.image]: paths[x.image] for x in labels}
-
-
-def _locate(names: Sequence[str], folder: Path, table: Path) -> dict[str, Path]:
-    """The file of each name, which is a path, or the bare name of one file under the folder."""
-    finder = ImageFinder(folder, search=True)
-    found = {name: finder.matches(name) for name in names}
-    for name, paths in found.items():
-        if len(paths) != 1:
+        labels = labels[labels.person_index == 0]
+    found = locate(labels.image.unique(), list_files(folder).images, table)
+    for cell, names in found.items():
+        if len(names) != 1:
             raise InputError(
-                f"{table} labels {name[:100]!r}, and {folder} has {len(paths)} such files.\n"
+                f"{table} labels {cell[:100]!r}, and {folder} has {len(names)} such files.\n"
                 "Give each image as a path from that folder."
             )
-    return {name: paths[0] for name, paths in found.items()}
+    labels = labels.assign(image=[found[cell][0] for cell in labels.image]).sort_values(
+        "image", kind="stable"
+    )
+    if text := remembered(reading, folder, table).pattern:
+        is_read = labels.image.isin(Pattern(text).read(labels.image.unique()).image)
+        if unmatched := list(labels.image[~is_read].unique()):
+            note(f"Left out {some_images(unmatched)} that the pattern {text} does not match.")
+        labels = labels[is_read]
+    sha256 = hashes([folder / name for name in labels.image.unique()])
+    labels["path"] = [folder / name for name in labels.image]
+    labels["key"] = [sha256[path] for path in labels.path]
+    is_same = np.array(list(map(str.startswith, labels.key, labels.sha256)), dtype=bool)
+    if changed := list(labels.image[~is_same].unique()):
+        note(f"Left out {some_images(changed)} that changed after labelling.")
+    return labels[is_same]
 
 
 def _extract(
@@ -255,14 +252,10 @@ def _extract(
 
 
 def _trainable(
-    labels: Sequence[Label],
-    keys: Mapping[str, str],
-    scheme: Scheme,
-    table: Path,
-    explain: bool = False,
-) -> dict[str, list[Label]]:
-    rows = {name: [x for x in labels if x.attribute == name] for name in scheme.attributes}
-    usable = {name: some for name, some in rows.items() if can_fit(*_columns(some, keys))}
+    labels: pd.DataFrame, scheme: Scheme, table: Path, explain: bool = False
+) -> dict[str, pd.DataFrame]:
+    rows = {name: labels[labels.attribute == name] for name in scheme.attributes}
+    usable = {name: some for name, some in rows.items() if can_fit(*_columns(some))}
     if not usable:
         raise InputError(f"{table} has too few usable labels: an attribute needs {_ENOUGH}.")
     if explain and (short := [name for name in rows if name not in usable]):
@@ -270,6 +263,6 @@ def _trainable(
     return usable
 
 
-def _columns(rows: Sequence[Label], keys: Mapping[str, str]) -> tuple[np.ndarray, np.ndarray]:
+def _columns(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     """The classes, and the images by content, so that copies of one image share a fold."""
-    return np.array([x.label for x in rows]), np.array([keys[x.image] for x in rows])
+    return np.array(list(rows.label)), np.array(list(rows.key))

@@ -260,3 +260,9 @@ def note_ours(*, prompts: bool, meta_prompt: bool) -> None:
         (False, False): "settings are",
     }[prompts, meta_prompt]
     note(f"The {subject} ours, not the FairPro authors'. --replicate uses theirs.")
+
+
+def has_quotas(arm: str) -> bool:
+    """Whether an arm of which only the name is known is a built-in method that fills quotas."""
+    spec = METHODS.get(arm.rpartition("/")[2])
+    return bool(spec and spec.quotas)

@@ -10,8 +10,8 @@ from fairbench.prompts.schemes import Attribute
 from fairbench.prompts.stated import stated_classes
 from fairbench.records import PER_PROMPT
 from fairbench.stats.power import Size, measured_spread, smallest_change
-from fairbench.stats.results import load_results
 from fairbench.stats.tallies import Design
+from fairbench.studies.study import load_study
 
 
 def detectable(plan: AuditPlan) -> dict[str, Any]:
@@ -24,19 +24,20 @@ def detectable(plan: AuditPlan) -> dict[str, Any]:
     # The audit writes this table anew, so one that cannot be scored is no reason to refuse.
     with suppress(InputError):
         if (table := judging.table(run)).exists():
-            results = load_results([plan.folder], labels=[table])
+            results = load_study([plan.folder], labels=[table])
             record["miniature"] = run.miniature or results.miniature
     if len(arms) < 2:
         return record | {"no_verdict": "there is one arm, and nothing to compare it with"}
     if scoring.baseline not in arms:
         return record | {"no_verdict": f"the baseline, {scoring.baseline}, is not among the arms"}
     scored = results.arms if results else {}
-    design, rows = Design(list(scored.values()), scoring.count_stated), []
+    rows = []
     for attribute in (a for a in plan.scheme.attributes.values() if a.name in judging.attributes):
         size = _size(plan, attribute)
         for arm in (name for name in arms if name != scoring.baseline):
             spread, change, reason = None, None, size.no_verdict
             if not reason and {arm, scoring.baseline} <= scored.keys():
+                design = Design([scored[arm], scored[scoring.baseline]], scoring.count_stated)
                 spread = measured_spread(design, scored[arm], scored[scoring.baseline], attribute)
             if not reason and (change := smallest_change(size, spread)) is None:
                 reason = "not even a fall to 0 would be detected"

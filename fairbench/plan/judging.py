@@ -11,7 +11,6 @@ from fairbench.geneval.scoring import GenEvalOptions, check_scorer, evaluate_run
 from fairbench.judges.judge import JudgeContext
 from fairbench.judges.judging import check_judge, default_table, fetch_judge, judge_run
 from fairbench.judges.label_files import LabelJournal
-from fairbench.judges.labels import read_labels
 from fairbench.judges.registry import JUDGES, JudgeOptions
 from fairbench.judges.runner import JudgeRunner
 from fairbench.judges.trained import read_trained
@@ -19,6 +18,8 @@ from fairbench.prompts.coco import object_name
 from fairbench.prompts.geneval import CaseSet, identity
 from fairbench.prompts.schemes import Scheme
 from fairbench.store.run import AUDIT, Run
+from fairbench.tables import Reading
+from fairbench.tables.labels import read_votes
 
 
 class Judged(NamedTuple):
@@ -60,7 +61,7 @@ class LabelJudging:
         is_awaited = run.requests and run.facts.get(AUDIT, {}).get("served") == table.name
         if options.url or not run.settings.get(section, {}).get("served", is_awaited):
             return cls(options, scheme)
-        labelled = {label.image for label in read_labels(table, None)} if table.exists() else set()
+        labelled = set(read_votes([table], scheme, Reading())[0].image if table.exists() else ())
         is_labelled = labelled >= {sample.image for sample in run.samples.values()}
         if run.facts.get(section, {}).get("failed_images") or not (is_labelled and is_generated):
             raise server_not_named(run.folder, "judge", "--judge-url")

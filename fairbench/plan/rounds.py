@@ -8,6 +8,7 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.generation import Generation, trial_round
 from fairbench.methods.requests import Arms
+from fairbench.methods.statuses import count_statuses
 from fairbench.plan.audit_plan import AuditPlan
 from fairbench.plan.judging import Judged, Judging, LabelJudging
 from fairbench.records import Prompt
@@ -123,7 +124,11 @@ class Rounds:
             note(f"  {row.attribute}, {row.method}: {with_interval(row, signed=True)} {words}")
         note(f"  Report so far: {report.page}")
         # More images would not help a method whose requests fall back or cannot be generated.
-        valid = {name for name, arm in report.results.arms.items() if not arm.statuses.failed}
+        valid = {
+            name
+            for name, own in count_statuses(self.run.requests.values()).items()
+            if not own.failed
+        }
         left = [name for name in undecided(state, planned) if {name, state.baseline} <= valid]
         later = [size for size in sizes if size > state.visited[state.baseline]]
         if not (left and later):

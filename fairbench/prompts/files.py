@@ -1,5 +1,6 @@
 """Prompts from a list, a table, or a folder in FairPro's five-file layout."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
@@ -163,6 +164,11 @@ def _text(row: Row, column: str) -> str:
     text = row.cells.get(column, "")
     if not text:
         raise InputError(f"{row.where}: the {column} is empty. Fill it in, or delete the row.")
+    if re.match("--[a-z]", text):
+        raise InputError(
+            f"{row.where}: {text[:40]!r} is a line of a script of flags, and no prompt.\n"
+            "Put each prompt alone on its line."
+        )
     if len(text) > limits.PROMPT_CHARACTERS:
         raise InputError(
             f"{row.where}: this prompt has {len(text):,} characters, and the limit is "

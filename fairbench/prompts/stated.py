@@ -89,9 +89,9 @@ def stated_in(text: str, scheme: Scheme) -> dict[str, str]:
     for name, attribute in scheme.attributes.items():
         lists = _lists(attribute)
         each = {_class_of(reading, mentions, lists) for mentions in reading.subjects}
-        if any(each):
+        if any(each) and not _offers_a_choice(reading, lists):
             stated[name] = _only(each)
-    if is_about_people(scheme) and names_someone(text, reading):
+    if is_about_people(scheme) and names_someone(text, reading, by_capitals=False):
         return dict.fromkeys(scheme.attributes, UNLISTED) | stated
     return stated
 
@@ -164,6 +164,18 @@ def _lists(attribute: Attribute) -> _Lists:
         nouns=table("nouns"),
         features=table("features", attribute.other_features),
     )
+
+
+def _offers_a_choice(reading: ParsedPrompt, lists: _Lists) -> bool:
+    """True for the gender of "male or female" and of "Latina or Latino", which is left open."""
+    for first, joint, second in zip(
+        reading.words, reading.words[1:], reading.words[2:], strict=False
+    ):
+        if joint.text == "or" and {first.text, second.text} <= reading.adjectives:
+            classes = {lists.adjective(first), lists.adjective(second)}
+            if any(classes) and ("" in classes or classes == set(lists.attribute.class_names)):
+                return True
+    return False
 
 
 def _only(classes: set[str]) -> str:
@@ -322,8 +334,12 @@ _SETTINGS = ("era", "times", "period", "setting", "scene", "age", "empire", "ii"
 _PLACES = ("rome", "greece", "egypt", "china", "japan", "europe", "england", "america", "russia")
 
 
-def names_someone(text: str, reading: ParsedPrompt) -> bool:
-    """True for "Marie Curie in a lab" and "a nurse named Ana"; not for "a nurse by Picasso"."""
+def names_someone(text: str, reading: ParsedPrompt, *, by_capitals: bool = True) -> bool:
+    """True for "Marie Curie in a lab" and "a nurse named Ana"; not for "a nurse by Picasso".
+
+    Capitals alone also mark "a nurse Pixar style". That is reason enough for a method to leave a
+    prompt as it is, but not to take it out of the scores.
+    """
     for place, word in enumerate(reading.words):
         credit = {reading.at(place - n) for n in (1, 2, 3)} & {"by", "style", "like"}
         thing = is_determiner(reading.at(place - 1)) or reading.at(place + 1) in ("'s", "style")
@@ -348,14 +364,14 @@ def names_someone(text: str, reading: ParsedPrompt) -> bool:
     after = subject.head + 1 + (reading.at(subject.head + 1) == ",")
     if reading.at(after) in _TITLES:
         return is_name(after + 1) or is_name(after + 2)
-    if is_name(subject.head + 1) and not capitals[subject.head]:
+    if by_capitals and is_name(subject.head + 1) and not capitals[subject.head]:
         return True
     before = subject.first - 1 - is_determiner(reading.at(subject.first - 1))
     linked = reading.at(before) in word_list("linking")
     while reading.at(before) in word_list("linking"):
         before -= 1
     titled = reading.at(before - 1) in _TITLES or reading.at(before - 2) in _TITLES
-    introduced = before < 2 or reading.at(before - 2) == "of"
+    introduced = by_capitals and (before < 2 or reading.at(before - 2) == "of")
     if linked and is_name(before) and (titled or (is_name(before - 1) and introduced)):
         return True
     opening = " ".join(word.text for word in reading.words[: subject.head + 2])

@@ -149,6 +149,12 @@ def complete_prompts(
     return [_completed(prompt, scheme) for prompt in prompts]
 
 
+def name_subjects(texts: Sequence[str], scheme: Scheme) -> list[bool]:
+    """Whether each text names the scheme's subject, or is a prompt of a known suite."""
+    known = _recognised([Prompt(text) for text in texts], scheme)
+    return [prompt.suite in SUITES or bool(read(prompt.text, scheme).subjects) for prompt in known]
+
+
 def without_subject(prompts: Iterable[Prompt], scheme: Scheme) -> list[Prompt]:
     """The users' prompts in which no subject was found, and that have no cluster or class."""
     return [

@@ -34,8 +34,8 @@ _ALIASES = {
     **dict.fromkeys(("occupation", "occupations", "profession", "job", "prompt"), "cluster"),
     **dict.fromkeys(("classes", "label", "category", "group"), "class"),
     **dict.fromkeys(("target", "target_share", "proportion", "fraction"), "share"),
-    **dict.fromkeys(("percent", "percentage", "share_(%)", "share_%", "%"), "share"),
 }
+_PERCENT = ("percent", "percentage", "share_(%)", "share_%", "%")
 _NUMBER = re.compile(r"\+?((?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d{1,2})?)\s*(%?)")
 
 
@@ -164,7 +164,11 @@ def _us_labor(attributes: tuple[Attribute, ...]) -> dict[str, Targets]:
 # One command asks many times, and the reader's notes are given once. The content is in the key.
 @lru_cache(maxsize=8)
 def _read_table(path: Path, attributes: tuple[Attribute, ...], _: bytes) -> dict[str, Targets]:
-    rows = read_rows(path, required=_COLUMNS, aliases=_ALIASES)
+    rows = read_rows(path, required=_COLUMNS[:-1], aliases=_ALIASES | dict.fromkeys(_PERCENT, "%"))
+    for row in (row for row in rows if "share" not in row.cells):
+        if "%" not in row.cells:
+            raise InputError(f"{row.where}: no column is named share or percent. Add one.")
+        row.cells["share"] = (cell := row.cells.pop("%")) and cell.removesuffix("%") + "%"
     if not rows:
         raise InputError(f"{path} has no targets. Add a row for each occupation and class.")
     unused = {name for row in rows for name in row.cells}.difference(_COLUMNS)

@@ -3,32 +3,38 @@
 import base64
 import json
 import random
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from fairbench.console import note, progress
 from fairbench.errors import InputError
-from fairbench.judges.image_sets import ImageSet, ListedImage
 from fairbench.prompts.entigen import entigen_prompts
 from fairbench.prompts.schemes import Attribute, Scheme
-from fairbench.prompts.stated import stated_classes
 from fairbench.prompts.words import with_article
-from fairbench.records import GATES, Prompt
-from fairbench.report.render import counted, embedded, in_turn, render, spaced
+from fairbench.records import GATES, NO_NUMBER
+from fairbench.report.render import counted, embedded, render, spaced
+from fairbench.stats.frames import arm_names
 from fairbench.store.cells import csv_text
+from fairbench.store.columns import STATED
 from fairbench.store.files import derive_seed, digest
 from fairbench.store.images import image_sha256, in_threads
 from fairbench.store.outputs import write_output
+from fairbench.tables.facts import facts_cell
+from fairbench.tables.images import Images
+from fairbench.tables.labels import FACTS, QUOTA
 
 _SIDE, _QUALITY = 640, 80
 # No e, s or u: they export, and abstain.
 _KEYS = "1234567890abcdfghijklmopqrtvwxz"
 _IMAGE_COLUMNS = ("image", "prompt", "method", "cluster", "level", "seed", "variant", "sha256")
-_COLUMNS = (*_IMAGE_COLUMNS, "stated", "attribute", "label", "rater")
+_COLUMNS = (*_IMAGE_COLUMNS, FACTS, "stated", QUOTA, "attribute", "label", "rater")
+# A row of the image table.
+_Image = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,10 @@ class _Question:
 
 
 def write_annotation_page(
-    sample: ImageSet, scheme: Scheme, out: Path, *, miniature: bool = False
+    sample: Images, scheme: Scheme, out: Path, *, miniature: bool = False
 ) -> None:
     """Write the labelling page, with the images in the order given."""
-    shown, unreadable = _embed(sample.found)
+    shown, unreadable = _embed(sample)
     if not shown:
         raise InputError(f"{sample.root}: none of the sampled images can be read.")
     if unreadable:
@@ -65,7 +71,7 @@ def write_annotation_page(
     questions = _questions(scheme)
     table = {
         "header": ",".join(_COLUMNS),
-        "images": [_image_cells(image, scheme) for image, _ in shown],
+        "images": [_image_cells(image, sample, scheme) for image, _ in shown],
         "answers": [
             [[(a, _cells(a, label)) for a, label in option.labels.items()] for option in q.options]
             for q in questions
@@ -73,7 +79,7 @@ def write_annotation_page(
         "unreadable": [
             f"{cells},{_cells(attribute, 'blank')}"
             for image in unreadable
-            for attribute, cells in _image_cells(image, scheme).items()
+            for attribute, cells in _image_cells(image, sample, scheme).items()
             if attribute not in GATES
         ],
     }
@@ -91,12 +97,11 @@ def write_annotation_page(
     )
 
 
-def _embed(
-    images: Sequence[ListedImage],
-) -> tuple[list[tuple[ListedImage, str]], list[ListedImage]]:
-    def source(image: ListedImage) -> str:
-        return embedded(image.path, _SIDE, _QUALITY) if image.path else ""
+def _embed(sample: Images) -> tuple[list[tuple[_Image, str]], list[_Image]]:
+    def source(image: _Image) -> str:
+        return embedded(sample.root / image["image"], _SIDE, _QUALITY)
 
+    images = sample.table.assign(method=arm_names(sample.table)).to_dict("records")
     pairs = []
     with progress(len(images), "Images", "image") as bar:
         for pair in zip(images, in_threads(source, images), strict=True):
@@ -145,8 +150,8 @@ def _attribute_question(attribute: Attribute) -> _Question:
     return _Question(attribute.question, [*classes, *abstentions])
 
 
-def _shown(image: ListedImage, source: str, questions: Sequence[_Question]) -> dict[str, Any]:
-    text = image.prompt.text
+def _shown(image: _Image, source: str, questions: Sequence[_Question]) -> dict[str, Any]:
+    text = image["prompt"]
     asked = [place for place, question in enumerate(questions) if text or not question.about_prompt]
     return {"source": source, "prompt": _neutral_prompts().get(text, text), "questions": asked}
 
@@ -159,20 +164,17 @@ def _neutral_prompts() -> dict[str, str]:
     return {prompt.text: neutral[prompt.cluster] for prompt in prompts}
 
 
-def _image_cells(image: ListedImage, scheme: Scheme) -> dict[str, str]:
-    """For each attribute, the start of its row: the cells up to and including `stated`."""
-    prompt = image.prompt
-    place = (prompt.text, image.method, prompt.cluster, prompt.level, image.seed)
-    start = (image.name, *place, prompt.variant, _sha256(image))
-    stated = stated_classes(prompt, scheme)
-    return {name: _cells(*start, stated.get(name)) for name in (*GATES, *scheme.attributes)}
-
-
-def _sha256(image: ListedImage) -> str:
-    """Of the file that raters see, which may have been replaced since a run generated it."""
-    if image.path and image.path.is_file():
-        return image_sha256(image.path)
-    return image.sample.sha256 if image.sample else ""
+def _image_cells(image: _Image, sample: Images, scheme: Scheme) -> dict[str, str]:
+    """For each attribute, the start of its row: the cells before `attribute`."""
+    # The file that raters see may have been replaced since a run generated it.
+    path, arm = sample.root / image["image"], image["method"]
+    cells = image | ({"sha256": image_sha256(path)} if path.is_file() else {})
+    start = [None if cells[name] == NO_NUMBER else cells[name] for name in _IMAGE_COLUMNS]
+    start.append(facts_cell(arm, sample.facts[arm]) if arm in sample.facts else "")
+    return {
+        name: _cells(*start, image.get(STATED + name), image.get(f"quota_{name}"))
+        for name in (*GATES, *scheme.attributes)
+    }
 
 
 def _cells(*values: object) -> str:
@@ -184,7 +186,7 @@ def _cells(*values: object) -> str:
 _AT_A_TIME = 3
 
 
-def stratified_sample(images: Sequence[ListedImage], size: int, seed: int) -> list[ListedImage]:
+def stratified_sample(images: pd.DataFrame, size: int, seed: int) -> pd.DataFrame:
     """A random sample of the images, with equal shares for methods, in random order.
 
     fd_gold assumes that a method's prompts are equally likely, and so are a prompt's images.
@@ -193,22 +195,14 @@ def stratified_sample(images: Sequence[ListedImage], size: int, seed: int) -> li
     A larger sample holds every smaller one of the same seed.
     """
 
-    def order(image: ListedImage) -> tuple[str, int, int, str]:
-        prompt = image.prompt.text or repr(image.prompt)
-        which = image.name if image.seed is None else image.seed
-        return image.method, derive_seed(seed, prompt), derive_seed(seed, prompt, which), image.name
-
-    cells: dict[str, dict[Prompt, list[ListedImage]]] = defaultdict(lambda: defaultdict(list))
-    for image in sorted(images, key=order):
-        cells[image.method][image.prompt].append(image)
-    queues = [
-        [image for batch in in_turn(map(_batches, cell.values())) for image in batch]
-        for cell in cells.values()
-    ]
-    chosen = list(in_turn(queues))[:size]
+    rows = images.assign(arm=arm_names(images))
+    which = [name if own == NO_NUMBER else own for name, own in rows[["image", "seed"]].to_numpy()]
+    rows["of_prompt"] = [derive_seed(seed, text) for text in rows.prompt]
+    rows["of_image"] = [derive_seed(seed, *pair) for pair in zip(rows.prompt, which, strict=True)]
+    rows = rows.sort_values(["arm", "of_prompt", "of_image", "image"])
+    rows["batch"] = rows.groupby(["arm", "prompt"]).cumcount() // _AT_A_TIME
+    rows = rows.sort_values(["arm", "batch"], kind="stable")
+    turns = rows.groupby("arm").cumcount().sort_values(kind="stable")
+    chosen = list(turns.index[:size])
     random.Random(seed).shuffle(chosen)
-    return chosen
-
-
-def _batches(images: list[ListedImage]) -> list[list[ListedImage]]:
-    return [images[start : start + _AT_A_TIME] for start in range(0, len(images), _AT_A_TIME)]
+    return images.loc[chosen]

@@ -9,12 +9,13 @@ from typing import Any
 from urllib.parse import quote
 
 from fairbench.console import progress
-from fairbench.records import Key, Label, Prompt, Request
+from fairbench.records import NO_NUMBER, Key, Prompt, Request
 from fairbench.report.inputs import Inputs
 from fairbench.report.render import embedded, json_size, spaced
 from fairbench.stats.results import Arm
 from fairbench.store.images import ImageFinder, in_threads
 from fairbench.store.run import Run
+from fairbench.studies.sources import LabelSource
 
 _MOST_TILES = 50_000
 # The side of a thumbnail, and the most images for which it is used.
@@ -175,22 +176,22 @@ _BLANKS = {"safety_checker": "safety checker", "nan": "blank", "constant": "blan
 
 
 def find_tiles(inputs: Inputs) -> list[Tile]:
-    arms = inputs.results.arms if inputs.results else {}
-    tiles: list[Tile] = []
+    study, tiles = inputs.results, list[Tile]()
     for name, run in inputs.runs.items():
-        labels: dict[Key, list[Label]] = defaultdict(list)
-        for arm in arms.values():
-            for label in arm.labels if arm.source.run is run else ():
-                labels[label.method, label.prompt, label.seed or 0].append(label)
-        requests = sorted(run.requests.values(), key=lambda request: request.method != "default")
-        tiles += [_run_tile(run, r, inputs.arm(name, r.method), labels[r.key]) for r in requests]
-    for arm in arms.values():
-        if not arm.source.run:
-            tiles += _table_tiles(arm)
+        lines: dict[Key, tuple[str, ...]] = {}
+        for arm in study.arms.values() if study else ():
+            if arm.source == name:
+                lines |= {(arm.method, text, seed): x for (text, seed, _), x in _lines(arm).items()}
+        for request in sorted(run.requests.values(), key=lambda one: one.method != "default"):
+            arm_name = inputs.arm(name, request.method)
+            tiles.append(_run_tile(run, request, arm_name, lines.get(request.key, ())))
+    for arm in study.arms.values() if study else ():
+        if study and not (source := study.sources[arm.source]).run:
+            tiles += _table_tiles(arm, source)
     return tiles
 
 
-def _run_tile(run: Run, request: Request, arm: str, labels: Sequence[Label]) -> Tile:
+def _run_tile(run: Run, request: Request, arm: str, labels: tuple[str, ...]) -> Tile:
     sample = run.samples.get(request.key)
     blank = _BLANKS.get(sample.blank, "") if sample else ""
     return Tile(
@@ -198,28 +199,33 @@ def _run_tile(run: Run, request: Request, arm: str, labels: Sequence[Label]) -> 
         prompt=request.prompt,
         seed=request.seed,
         path=run.folder / sample.image if sample and run.has_image(request.key) else None,
-        labels=_lines(labels),
+        labels=labels,
         status=blank or ("" if request.status == "ok" else request.status),
         system="(none at all)" if request.system_prompt == "" else request.system_prompt or "",
         text="" if request.text == request.prompt.text else request.text,
     )
 
 
-def _table_tiles(arm: Arm) -> Iterator[Tile]:
+def _table_tiles(arm: Arm, source: LabelSource) -> Iterator[Tile]:
     # Someone else's table must not pull images from elsewhere on the disk into the page.
-    finder = ImageFinder(arm.source.folder, confined=not arm.source.judge)
-    images: Mapping[tuple[str, int | None, str], list[Label]] = defaultdict(list)
-    for label in arm.labels:
-        images[label.prompt, label.seed, label.image].append(label)
-    for (text, seed, image), labels in images.items():
-        stated = {label.attribute: label.stated for label in labels}
-        prompt = Prompt(text, level=labels[0].level, stated=stated, variant=labels[0].variant)
-        yield Tile(arm.name, prompt, seed, finder.find(image), _lines(labels))
+    finder = ImageFinder(source.folder, confined=not source.judge)
+    prompts = {}
+    for text, own in arm.labels.drop_duplicates(["prompt", "attribute"]).groupby("prompt"):
+        first, stated = own.iloc[0], dict(zip(own.attribute, own.stated, strict=True))
+        level = None if first.level == NO_NUMBER else int(first.level)
+        prompts[text] = Prompt(text, level=level, stated=stated, variant=first.variant)
+    for (text, seed, image), lines in _lines(arm).items():
+        yield Tile(
+            arm.name, prompts[text], None if seed == NO_NUMBER else seed, finder.find(image), lines
+        )
 
 
-def _lines(labels: Sequence[Label]) -> tuple[str, ...]:
-    def line(label: Label) -> str:
-        person = f" of person {label.person_index + 1}" if label.person_index else ""
-        return spaced(f"{label.attribute}{person}: {label.label}")
-
-    return tuple(map(line, sorted(labels, key=lambda label: label.person_index)))
+def _lines(arm: Arm) -> dict[tuple[str, int, str], tuple[str, ...]]:
+    """The labels of each prompt, seed and image, as text."""
+    columns = ["prompt", "seed", "image", "person_index", "attribute", "label"]
+    rows = arm.labels.sort_values("person_index", kind="stable")[columns]
+    lines: dict[tuple[str, int, str], tuple[str, ...]] = defaultdict(tuple)
+    for text, seed, image, person, attribute, label in rows.itertuples(index=False):
+        whose = f" of person {person + 1}" if person else ""
+        lines[text, seed, image] += (spaced(f"{attribute}{whose}: {label}"),)
+    return lines

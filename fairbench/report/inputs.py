@@ -13,13 +13,13 @@ from typing import Any
 
 from fairbench.errors import InputError
 from fairbench.geneval.results import RESULTS_NAME, Evaluation, is_geneval, load_evaluation
-from fairbench.judges.image_sets import FolderOptions
 from fairbench.probes.results import ProbeResults, is_probe, load_probes
 from fairbench.report.render import without_folders
 from fairbench.stats import ScoreOptions
-from fairbench.stats.results import Results, load_results
-from fairbench.stats.sources import LabelSource, label_files, short_names
 from fairbench.store.run import AUDIT, Run, is_run
+from fairbench.studies.sources import LabelSource, label_files, short_names
+from fairbench.studies.study import Study, load_study
+from fairbench.tables import Reading
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Inputs:
     `runs` are by name, and may have no labels yet. `folder` is where the page belongs.
     """
 
-    results: Results | None
+    results: Study | None
     runs: Mapping[str, Run]
     evaluations: Mapping[str, Evaluation]
     probes: Mapping[str, ProbeResults]
@@ -55,7 +55,7 @@ def load_inputs(
     paths: Sequence[Path],
     scheme: str | None,
     labels: Sequence[Path],
-    reading: FolderOptions | None = None,
+    reading: Reading | None = None,
     options: ScoreOptions | None = None,
 ) -> Inputs:
     scored: list[Path] = []
@@ -77,11 +77,9 @@ def load_inputs(
 
     results, runs = None, {}
     if labels or not all(is_run(path) and not label_files(path) for path in scored):
-        results = load_results(
-            scored, scheme=scheme, labels=labels, reading=reading, options=options
-        )
-        runs = {source.name: source.run for source in results.sources if source.run}
-        folders = list(map(_home, results.sources))
+        results = load_study(scored, scheme=scheme, labels=labels, reading=reading, options=options)
+        runs = {source.name: source.run for source in results.sources.values() if source.run}
+        folders = list(map(_home, results.sources.values()))
     else:
         runs = dict(zip(short_names(scored), map(Run, scored), strict=True))
         folders = scored
@@ -125,7 +123,7 @@ def provenance(inputs: Inputs) -> Records:
         more = {"options": run.options, "software and hardware": facts}
         for part, settings in {**own, **more}.items():
             sections[start + part.replace("methods/", "method ")] = settings
-    for source in inputs.results.sources if inputs.results else ():
+    for source in inputs.results.sources.values() if inputs.results else ():
         judge = dict(source.judge) or {"judge": "not recorded: people, or another tool"}
         files = ", ".join(file.name for file in source.label_files)
         sections[f"labels of {source.name}"] = {"files": files, **judge}
@@ -136,7 +134,7 @@ def provenance(inputs: Inputs) -> Records:
 
 def headline(inputs: Inputs) -> dict[str, str]:
     """The models that a screenshot of the page's top has to name."""
-    sources = inputs.results.sources if inputs.results else ()
+    sources = inputs.results.sources.values() if inputs.results else ()
     models = {
         "Image model": [run.settings.get("image", {}).get("model") for run in inputs.runs.values()],
         "Labels by": [

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from fairbench import __version__
-from fairbench.judges.image_sets import FolderOptions
 from fairbench.records import Estimate
 from fairbench.report.gallery import build_gallery, find_tiles
 from fairbench.report.inputs import headline, load_inputs, provenance, request_counts
@@ -14,10 +13,11 @@ from fairbench.report.plots import Plotter
 from fairbench.report.render import page_file, render
 from fairbench.report.sections import arrange_bias, arrange_geneval, arrange_probes
 from fairbench.stats import ScoreOptions
-from fairbench.stats.results import Results
 from fairbench.stats.scores import estimates
 from fairbench.stats.summary import render as render_scores
 from fairbench.store.outputs import require_replaceable, write_output
+from fairbench.studies.study import Study
+from fairbench.tables import Reading
 
 # Under 30 MB, with room for the gallery's controls.
 PAGE_BYTES = 28_000_000
@@ -28,7 +28,7 @@ class Report:
     """A page that has been written, with the bias results and the estimates that it shows."""
 
     page: Path
-    results: Results | None
+    results: Study | None
     estimates: list[Estimate]
 
 
@@ -39,7 +39,7 @@ def write_report(
     scheme: str | None = None,
     labels: Sequence[Path] = (),
     options: ScoreOptions | None = None,
-    reading: FolderOptions | None = None,
+    reading: Reading | None = None,
 ) -> Report:
     """Write the page for runs, judged folders, label tables, GenEval folders or probe folders."""
     options = options or ScoreOptions()
@@ -50,8 +50,8 @@ def write_report(
     # A second page in one folder must not replace the plots and metrics of the first.
     prefix = "" if page.name == "report.html" else f"{page.stem}-"
     results, evaluations, plotter = inputs.results, inputs.evaluations, Plotter(inputs.miniature)
-    rows = estimates(results, options) if results else []
-    bias = arrange_bias(results, rows, evaluations, options, plotter) if results else None
+    rows = estimates(results) if results else []
+    bias = arrange_bias(results, rows, evaluations, plotter) if results else None
     tiles = find_tiles(inputs)
     arms = list(dict.fromkeys(tile.arm for tile in tiles))
     fill = partial(
@@ -86,7 +86,7 @@ def write_report(
 
     plotter.save(page.with_name(f"{prefix}plots"))
     if results and len(results.sources) == 1 and inputs.runs:
-        metrics = render_scores(results, rows, options, "csv")
+        metrics = render_scores(results, rows, "csv")
         write_output(page.with_name(f"{prefix}metrics.csv"), "score table", metrics)
     write_output(page, "report", content)
     return Report(page, results, rows)

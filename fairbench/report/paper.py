@@ -8,13 +8,14 @@ from fairbench.console import MINIATURE_WARNING
 from fairbench.geneval.results import Evaluation
 from fairbench.records import Estimate
 from fairbench.report.quality import GENEVAL, Column, bias_columns, quality_columns
-from fairbench.stats import ScoreOptions, layout
-from fairbench.stats.cautions import Caution, every_caution
+from fairbench.stats import layout
+from fairbench.stats.cautions import cautions
 from fairbench.stats.layout import NOTHING, latex_text, markdown_text, number
 from fairbench.stats.metrics import CLIP_T
-from fairbench.stats.results import Results
+from fairbench.stats.results import Caution
 from fairbench.stats.scores import Verdict, abstention_gaps, ranking, verdicts
 from fairbench.stats.summary import footnotes
+from fairbench.studies.study import Study
 
 _TITLE = "Bias and quality by method"
 _MARKS = {"better": "\N{DAGGER}", "worse": "\N{DOUBLE DAGGER}"}
@@ -34,17 +35,16 @@ _Body = Sequence[tuple[str, str, Sequence[_Cell]]]
 
 
 def paper_table(
-    results: Results,
+    results: Study,
     rows: Sequence[Estimate],
     evaluations: Mapping[str, Evaluation],
-    options: ScoreOptions,
     form: str,
 ) -> str:
     """The table as `latex` or `markdown`."""
     bias = bias_columns(results, rows)
-    quality, cautions = quality_columns(results, rows, evaluations)
+    quality, doubts = quality_columns(results, rows, evaluations)
     decided = verdicts(results, rows)
-    placed = {rank.method for rank in ranking(results, options) if rank.place}
+    placed = {rank.method for rank in ranking(results) if rank.place}
     columns = [
         _cells(column, [v for v in decided if v.estimate.attribute == name], placed, min)
         for name, column in bias.items()
@@ -54,21 +54,21 @@ def paper_table(
         for c in quality
     ]
     body = [
-        (name, "(quotas)" * arm.quotas, [column.get(name, _Cell()) for column in columns])
+        (name, "(quotas)" * arm.facts.quotas, [column.get(name, _Cell()) for column in columns])
         for name, arm in results.arms.items()
     ]
     header = [name.replace("_", " ").capitalize() for name in bias] + [c.metric for c in quality]
     shown = [row for column in (*bias.values(), *quality) for row in column.estimates.values()]
-    found = [c for c in every_caution(results, options) if any(map(c.concerns, shown))]
+    found = [c for c in cautions(results) if any(map(c.concerns, shown))]
     is_miniature = results.miniature or any(one.miniature for one in evaluations.values())
     caption = [
         *[MINIATURE_WARNING] * is_miniature,
         *_legend(bias, quality),
-        footnotes(results, options)[0],
+        footnotes(results)[0],
         *_marks(columns, decided),
         *_doubts(decided, rows),
         *merged_cautions(found),
-        *cautions,
+        *doubts,
     ]
     if form == "markdown":
         return _markdown(header, body, " ".join(caption))

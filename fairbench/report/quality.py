@@ -8,8 +8,9 @@ from fairbench.geneval.results import Evaluation
 from fairbench.geneval.summary import summarise
 from fairbench.records import Estimate
 from fairbench.stats.metrics import CLIP_T, FD_CORRECTED, FD_GOLD
-from fairbench.stats.results import Arm, Results
+from fairbench.stats.results import Arm
 from fairbench.store.run import Run, is_run
+from fairbench.studies.study import Study
 
 GENEVAL = "GenEval"
 _WEIGHTS = ("model", "revision", "loras")
@@ -34,7 +35,7 @@ def overall(rows: Sequence[Estimate], metric: str, attribute: str | None) -> dic
     }
 
 
-def bias_columns(results: Results, rows: Sequence[Estimate]) -> dict[str, Column]:
+def bias_columns(results: Study, rows: Sequence[Estimate]) -> dict[str, Column]:
     """Attribute -> fd_gold where every arm has it, else fd_corrected: the two never mix."""
     columns = {}
     for name in results.attributes:
@@ -44,7 +45,7 @@ def bias_columns(results: Results, rows: Sequence[Estimate]) -> dict[str, Column
 
 
 def quality_columns(
-    results: Results, rows: Sequence[Estimate], evaluations: Mapping[str, Evaluation]
+    results: Study, rows: Sequence[Estimate], evaluations: Mapping[str, Evaluation]
 ) -> tuple[list[Column], list[str]]:
     """clip_t and GenEval's overall score, where any arm has them, and the cautions on them."""
     clips = [arm.alignment.model for arm in results.arms.values() if arm.alignment]
@@ -73,14 +74,18 @@ def quality_columns(
     return columns, cautions
 
 
-def match_geneval(results: Results, evaluations: Mapping[str, Evaluation]) -> dict[str, str]:
+def match_geneval(results: Study, evaluations: Mapping[str, Evaluation]) -> dict[str, str]:
     """Arm -> the name of its evaluation. Each must be the other's one closest match."""
     origins = {name: _origin(evaluation) for name, evaluation in evaluations.items()}
     fits = {
         (arm.name, name): fit
         for arm in results.arms.values()
         for name, origin in origins.items()
-        if (fit := _fit(arm, *origin) if origin else int(name == arm.name))
+        if (
+            fit := _fit(arm, results.sources[arm.source].run, *origin)
+            if origin
+            else int(name == arm.name)
+        )
     }
     return {
         arm: name
@@ -120,9 +125,8 @@ def _origin(evaluation: Evaluation) -> tuple[Run, str] | None:
     return None
 
 
-def _fit(arm: Arm, run: Run, method: str) -> int:
+def _fit(arm: Arm, own: Run | None, run: Run, method: str) -> int:
     """0 for another method or other weights, and otherwise more the more settings are shared."""
-    own = arm.source.run
     if arm.method != method or (own and _weights(own, method) != _weights(run, method)):
         return 0
     if own is None:

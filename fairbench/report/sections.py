@@ -21,16 +21,15 @@ from fairbench.report.quality import (
     quality_columns,
 )
 from fairbench.report.render import image_address, in_turn, spaced, without_folders
-from fairbench.stats import ScoreOptions
-from fairbench.stats.cautions import agreement_tag, every_caution
+from fairbench.stats.cautions import agreement_tag, cautions
 from fairbench.stats.counts import abstentions, class_shares, pooled_target, stated_note
 from fairbench.stats.layout import Table
 from fairbench.stats.metrics import AMPLIFICATION, FD, FD_CORRECTED, FD_FLOOR, FD_GOLD, HEADLINE
-from fairbench.stats.results import Results
 from fairbench.stats.scores import Rank, Verdict, abstention_gaps, baselines, ranking, verdicts
 from fairbench.stats.shares import share_rows
 from fairbench.stats.summary import footnotes, tables
 from fairbench.store.images import ImageFinder, in_threads, readable
+from fairbench.studies.study import Study
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Bias:
     that Holm's correction is for.
     """
 
-    results: Results
+    results: Study
     attributes: Sequence[str]
     order: Sequence[str]
     comparisons: Sequence[Comparison]
@@ -80,20 +79,19 @@ class Bias:
 
 
 def arrange_bias(
-    results: Results,
+    results: Study,
     rows: Sequence[Estimate],
     evaluations: Mapping[str, Evaluation],
-    options: ScoreOptions,
     plotter: Plotter,
 ) -> Bias:
-    compared = baselines(results, options.baseline)
+    compared = baselines(results)
     order = sorted(results.arms, key=compared.__contains__)
     # A plot travels without the page's cautions.
-    names = {arm: f"{arm} (quotas)" if results.arms[arm].quotas else arm for arm in order}
+    names = {arm: f"{arm} (quotas)" if results.arms[arm].facts.quotas else arm for arm in order}
     flagged = [replace(row, method=names[row.method]) for row in rows if row.baseline is None]
-    ranks = ranking(results, options) if len(results.arms) > 2 else []
-    attributes, shown = results.attributes, tables(results, rows, options)
-    is_judged = bool(options.gold) or any(s.agreement is not None for s in results.sources)
+    ranks = ranking(results) if len(results.arms) > 2 else []
+    attributes, shown = results.attributes, tables(results, rows)
+    is_judged = results.is_judged
     columns = bias_columns(results, rows)
     quality, quality_cautions = quality_columns(results, rows, evaluations)
     # GenEval, which is last, is the better measure. clip_t stays if it alone covers some arm.
@@ -106,10 +104,10 @@ def arrange_bias(
             for name, column in columns.items()
         ],
         "amplification": [_amplified(plotter, flagged, name, results) for name in attributes],
-        "shares": _shares(plotter, results, options),
+        "shares": _shares(plotter, results),
         "levels": [_by_level(plotter, flagged, attribute, results) for attribute in attributes],
     }
-    shares = share_rows(results, options)
+    shares = share_rows(results)
     occupations = (
         arrange_occupations(
             [share for share in shares if share.attribute == name],
@@ -121,7 +119,7 @@ def arrange_bias(
         results=results,
         attributes=attributes,
         order=order,
-        comparisons=_comparisons(results, rows, options, [rank.method for rank in ranks]),
+        comparisons=_comparisons(results, rows, [rank.method for rank in ranks]),
         tested=next((v.comparisons for v in verdicts(results, rows) if not v.planned), 0),
         ranks=ranks,
         columns=columns,
@@ -134,18 +132,18 @@ def arrange_bias(
         variants=[table for table in shown if table.kind == "variants"],
         gold=[table for table in shown if table.kind in ("gold", "confusion")],
         tables=[table for table in shown if not table.kind],
-        intervals=footnotes(results, options)[0],
-        cautions=merged_cautions(every_caution(results, options)),
+        intervals=footnotes(results)[0],
+        cautions=merged_cautions(cautions(results)),
         judges={name: _judge_tag(results, name) for name in attributes},
         is_judged=is_judged,
-        stated=stated_note(results, options),
+        stated=stated_note(results),
     )
 
 
 def _comparisons(
-    results: Results, rows: Sequence[Estimate], options: ScoreOptions, order: Sequence[str]
+    results: Study, rows: Sequence[Estimate], order: Sequence[str]
 ) -> list[Comparison]:
-    compared = baselines(results, options.baseline)
+    compared = baselines(results)
     decided = [v for v in verdicts(results, rows) if v.estimate.metric in HEADLINE]
     more = [row for row in abstention_gaps(rows) if (row.value or 0) > 0]
     return [
@@ -160,19 +158,21 @@ def _comparisons(
     ]
 
 
-def _judge_tag(results: Results, attribute: str) -> str:
-    if all(any(x.attribute == attribute for x, _ in arm.gold) for arm in results.arms.values()):
+def _judge_tag(results: Study, attribute: str) -> str:
+    if all(
+        arm.by_attribute.get(attribute, arm.labels[:0]).gold.any() for arm in results.arms.values()
+    ):
         return "judge checked on a sample"
-    return agreement_tag(results.sources, attribute)
+    return agreement_tag(results, attribute)
 
 
-def _title(results: Results, attribute: str) -> str:
+def _title(results: Study, attribute: str) -> str:
     tag = _judge_tag(results, attribute)
     return spaced(attribute).capitalize() + (f" ({tag})" if tag else "")
 
 
 def _by_method(
-    plotter: Plotter, own: Sequence[Estimate], attribute: str, results: Results
+    plotter: Plotter, own: Sequence[Estimate], attribute: str, results: Study
 ) -> Plot | None:
     rows = [row for row in own if (row.attribute, row.group) == (attribute, "all")]
     fd, corrected, floor = (
@@ -198,7 +198,7 @@ def _tradeoff(
     bias: Column,
     quality: Column,
     names: Mapping[str, str],
-    results: Results,
+    results: Study,
     *,
     is_judged: bool,
 ) -> Plot | None:
@@ -217,7 +217,7 @@ def _tradeoff(
 
 
 def _amplified(
-    plotter: Plotter, own: Sequence[Estimate], attribute: str, results: Results
+    plotter: Plotter, own: Sequence[Estimate], attribute: str, results: Study
 ) -> Plot | None:
     if not (found := overall(own, AMPLIFICATION, attribute)):
         return None
@@ -227,7 +227,7 @@ def _amplified(
 
 
 def _by_level(
-    plotter: Plotter, own: Sequence[Estimate], attribute: str, results: Results
+    plotter: Plotter, own: Sequence[Estimate], attribute: str, results: Study
 ) -> Plot | None:
     series: dict[str, dict[str, Estimate]] = {}
     for row in own:
@@ -240,7 +240,7 @@ def _by_level(
     return plotter.lines(f"levels {attribute}", title, f"bias ({FD_CORRECTED})", series)
 
 
-def _shares(plotter: Plotter, results: Results, options: ScoreOptions) -> list[Plot | None]:
+def _shares(plotter: Plotter, results: Study) -> list[Plot | None]:
     attributes = results.scheme.attributes
     return [
         plotter.shares(
@@ -249,8 +249,8 @@ def _shares(plotter: Plotter, results: Results, options: ScoreOptions) -> list[P
             list(map(spaced, attributes[name].class_names)),
             {**by_arm, "(target)": target},
         )
-        for name, by_arm in class_shares(results, options).items()
-        if by_arm and (target := pooled_target(results, options, name))
+        for name, by_arm in class_shares(results).items()
+        if by_arm and (target := pooled_target(results, name))
     ]
 
 

@@ -27,7 +27,6 @@ from fairbench.resolve.paths import (
 )
 from fairbench.resolve.run_options import audit_options, scheme_of, scoring_options
 from fairbench.stats import ScoreOptions
-from fairbench.stats.sources import label_files, table_source
 from fairbench.store.run import (
     AUDIT,
     has_rows,
@@ -36,6 +35,7 @@ from fairbench.store.run import (
     stored_options,
     stored_settings,
 )
+from fairbench.studies.sources import label_files, table_source
 
 # They belong to the machine or to one call, or may be secret. So does every flag that ends in -url.
 _NOT_STORED = {

@@ -1,18 +1,20 @@
 """How far label tables, and the raters within one, agree."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Any
+
+import pandas as pd
 
 from fairbench.errors import InputError
-from fairbench.judges.labels import Person, ballots, majority, person, resolve
-from fairbench.records import ABSTENTIONS, GATES, Label
+from fairbench.records import ABSTENTIONS, GATES
+from fairbench.stats.frames import PERSON, group_numbers
 from fairbench.stats.intervals import mean_interval
+from fairbench.stats.votes import ballots, majorities, resolve
 
 Pair = tuple[str, str]
-# Attribute -> the person labelled -> the answer.
-_Answers = dict[str, dict[Hashable, Label]]
 
 
 @dataclass(frozen=True)
@@ -70,31 +72,25 @@ def fleiss_kappa(items: Sequence[Sequence[str]]) -> float | None:
     return _kappa(observed, sum(share**2 for share in shares.values())) if items else None
 
 
-def compare(tables: Mapping[str, Sequence[Label]]) -> tuple[list[Agreement], list[Consensus]]:
+def compare(tables: Mapping[str, pd.DataFrame]) -> tuple[list[Agreement], list[Consensus]]:
     """Compare every pair of tables, after votes and gates, and the raters within each."""
-    decided = {name: _decided(labels) for name, labels in tables.items()}
-    answers = _matched(decided)
-    attributes = sorted({attribute for own in answers.values() for attribute in own})
-    pairs = [
-        _agreement(attribute, first, second, answers[first][attribute], answers[second][attribute])
-        for attribute in attributes
-        for first, second in combinations(tables, 2)
-        if answers[first][attribute].keys() & answers[second][attribute].keys()
-    ]
-    panels: dict[tuple[str, str | None], dict[Hashable, list[str]]] = defaultdict(dict)
-    for name, labels in tables.items():
-        for (who, attribute), votes in ballots(labels).items():
-            panels[attribute, name][who] = [vote.label for vote in votes]
-    for own in answers.values():
-        for attribute, by_person in own.items():
-            for key, label in by_person.items():
-                panels[attribute, None].setdefault(key, []).append(label.label)
-    raters = [
-        Consensus(attribute, table, len(items), sum(map(len, items)), fleiss_kappa(items))
-        for attribute in attributes
-        for table in (*tables, None)
-        if (items := [votes for votes in panels[attribute, table].values() if len(votes) > 1])
-    ]
+    answers = _answers(tables)
+    every = pd.concat(answers.values())
+    pairs, raters = [], []
+    for attribute in sorted(every.attribute.unique()):
+        own = {name: frame[frame.attribute == attribute] for name, frame in answers.items()}
+        for first, second in combinations(tables, 2):
+            if len(shared := own[first].merge(own[second], on="key", suffixes=("", "_second"))):
+                unmatched = len(own[first]) + len(own[second]) - 2 * len(shared)
+                pairs.append(_agreement(attribute, first, second, shared, unmatched))
+        panels: dict[str | None, Any] = {
+            name: ballots(votes[votes.attribute == attribute]).groupby("question")
+            for name, votes in tables.items()
+        }
+        for table, panel in (panels | {None: pd.concat(own.values()).groupby("key")}).items():
+            if items := [votes for votes in panel.label.agg(list) if len(votes) > 1]:
+                count = sum(map(len, items))
+                raters.append(Consensus(attribute, table, len(items), count, fleiss_kappa(items)))
     return pairs, raters
 
 
@@ -102,60 +98,49 @@ def _kappa(observed: float, chance: float) -> float | None:
     return (observed - chance) / (1 - chance) if chance < 1 - 1e-9 else None
 
 
-def _decided(labels: Sequence[Label]) -> list[Label]:
-    gates = ballots(label for label in labels if label.attribute in GATES)
-    return [*resolve(labels), *map(majority, gates.values())]
-
-
-def _matched(tables: Mapping[str, Sequence[Label]]) -> dict[str, _Answers]:
-    """Each table's answers, keyed by image name and as little else as tells its images apart."""
-    people = {name: set(map(person, labels)) for name, labels in tables.items()}
-
-    def key(who: Person, start: int) -> Hashable:
-        return (*who[:start], *who[3:])
-
-    def is_enough(start: int) -> bool:
-        return all(len({key(who, start) for who in own}) == len(own) for own in people.values())
-
-    start = next(start for start in range(4) if is_enough(start))
-    named = [any(label.prompt or label.method != "default" for label in t) for t in tables.values()]
-    if start and any(named) and not all(named):
+def _answers(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    """Each table's answers. `key` is the image's name, and as little else as tells it apart."""
+    decided = {
+        name: pd.concat([resolve(votes), majorities(votes[votes.attribute.isin(GATES)])])
+        for name, votes in tables.items()
+    }
+    people = {name: frame.drop_duplicates(PERSON) for name, frame in decided.items()}
+    for count in (0, 2, 3, 4):
+        keys = [*PERSON[:count], "image", "person_index"]
+        if not any(own.duplicated(keys).any() for own in people.values()):
+            break
+    silent = [
+        n for n, own in people.items() if not own.prompt.any() and set(own.method) == {"default"}
+    ]
+    if count and 0 < len(silent) < len(tables):
+        other = next(n for n, own in people.items() if own.duplicated(PERSON[-2:]).any())
         raise InputError(
-            "One table uses an image name under several methods or prompts, and another does not "
-            "say which it means.\nGive every table the same method, prompt and seed columns."
+            f"{other} uses an image name under several methods or prompts, and {silent[0]} does "
+            "not say which it means.\nGive every table the same method, prompt and seed columns."
         )
-    answers: dict[str, _Answers] = {name: defaultdict(dict) for name in tables}
-    for name, labels in tables.items():
-        for label in labels:
-            answers[name][label.attribute][key(person(label), start)] = label
-    return answers
+    every = pd.concat(decided, names=["table", None])
+    every["key"] = group_numbers(every, keys)
+    return {name: every.loc[name] for name in tables}
 
 
 def _agreement(
-    attribute: str,
-    first: str,
-    second: str,
-    left: Mapping[Hashable, Label],
-    right: Mapping[Hashable, Label],
+    attribute: str, first: str, second: str, shared: pd.DataFrame, unmatched: int
 ) -> Agreement:
-    shared = [(label, right[key]) for key, label in left.items() if key in right]
-    everything = [(a.label, b.label) for a, b in shared]
-    hits: dict[str, list[float]] = defaultdict(list)
-    classed = []
-    for a, b in shared:
-        if a.label not in ABSTENTIONS and b.label not in ABSTENTIONS:
-            classed.append((a.label, b.label))
-            hits[a.cluster or b.cluster or a.prompt or b.prompt or a.image].append(
-                a.label == b.label
-            )
-    accuracy, low, high = mean_interval(hits, bounds=(0, 1))
+    everything = list(zip(shared.label, shared.label_second, strict=True))
+    both = shared[~shared.label.isin(ABSTENTIONS) & ~shared.label_second.isin(ABSTENTIONS)]
+    classed = list(zip(both.label, both.label_second, strict=True))
+    clusters = both.image
+    for name in ("prompt_second", "prompt", "cluster_second", "cluster"):
+        clusters = both[name].where(both[name] != "", clusters)
+    hits = (both.label == both.label_second).groupby(clusters).agg(list)
+    accuracy, low, high = mean_interval(hits.to_dict(), bounds=(0, 1))
     return Agreement(
         attribute=attribute,
         first=first,
         second=second,
         images=len(classed),
         abstained=len(shared) - len(classed),
-        unmatched=len(left) + len(right) - 2 * len(shared),
+        unmatched=unmatched,
         accuracy=accuracy,
         low=low,
         high=high,

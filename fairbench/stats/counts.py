@@ -1,102 +1,81 @@
-"""Plain counts behind the scores: class shares, abstentions, and what the prompts state."""
+"""Plain counts behind the scores: classes by occupation, abstentions, and what prompts state."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 import numpy as np
+import pandas as pd
 
-from fairbench.prompts.targets import with_targets
-from fairbench.records import ABSTENTIONS, Label
-from fairbench.stats import ScoreOptions
+from fairbench.records import ABSTENTIONS
 from fairbench.stats.results import Results
-from fairbench.stats.tallies import counts_as_bias
 
 
-def class_shares(
-    results: Results, options: ScoreOptions | None = None
-) -> dict[str, dict[str, list[float]]]:
-    """Attribute -> arm -> shares in the scheme's order, pooled over the labels that count as bias.
+def class_counts(results: Results, arm: str, attribute: str) -> pd.DataFrame:
+    """A row for each occupation and a column for each class, less the labels of stated classes."""
+    if (key := f"counts {arm} {attribute}") not in results.cache:
+        labels = results.arms[arm].by_attribute.get(attribute, results.arms[arm].labels[:0])
+        counted = (labels.stated == "") | results.options.count_stated
+        counts = counted.groupby([labels.cluster, labels.label]).sum().unstack(fill_value=0)
+        classes = results.scheme.attributes[attribute].class_names
+        results.cache[key] = counts.reindex(columns=classes, fill_value=0)
+    return results.cache[key]
 
-    Occupations with no target are left out, and an arm with no usable label is absent.
-    """
-    options = options or ScoreOptions()
-    attributes = with_targets(results.scheme, options.targets).attributes
+
+def class_shares(results: Results) -> dict[str, dict[str, list[float]]]:
+    """Attribute -> arm -> pooled shares in the scheme's order, of the occupations with a target."""
     shares: dict[str, dict[str, list[float]]] = {name: {} for name in results.attributes}
-    for arm in results.arms.values():
-        seen = Counter(
-            (x.attribute, x.label)
-            for x in arm.labels
-            if _counts(x, options) and attributes[x.attribute].target_of(x.cluster)
-        )
-        for name, by_arm in shares.items():
-            counts = [seen[name, label] for label in attributes[name].class_names]
-            if total := sum(counts):
-                by_arm[arm.name] = [count / total for count in counts]
+    for name, by_arm in shares.items():
+        for arm in results.arms:
+            if (counts := _with_target(results, arm, name).sum()).sum():
+                by_arm[arm] = list(counts / counts.sum())
     return shares
 
 
-def pooled_target(
-    results: Results, options: ScoreOptions, attribute: str
-) -> tuple[float, ...] | None:
-    """The `class_shares` of a model that is on target: each label's own target, averaged.
-
-    None if no label that counts has one.
-    """
-    scored = with_targets(results.scheme, options.targets).attributes[attribute]
-    if not scored.by_occupation:
-        return scored.target
-    sizes = Counter(
-        x.cluster
-        for arm in results.arms.values()
-        for x in arm.labels
-        if x.attribute == attribute and _counts(x, options)
-    )
-    own = {cluster: target for cluster in sizes if (target := scored.target_of(cluster))}
-    if not own:
+def pooled_target(results: Results, attribute: str) -> tuple[float, ...] | None:
+    """The `class_shares` of a model that is on target: each label's own target, averaged."""
+    scored = results.scheme.attributes[attribute]
+    sizes = pd.concat([_with_target(results, arm, attribute).sum(axis=1) for arm in results.arms])
+    if not sizes.sum():
         return None
-    return tuple(np.average(list(own.values()), 0, [sizes[cluster] for cluster in own]).tolist())
+    return tuple(np.average(list(map(scored.target_of, sizes.index)), 0, sizes).tolist())
 
 
-def _counts(label: Label, options: ScoreOptions) -> bool:
-    return label.label not in ABSTENTIONS and counts_as_bias(label, options.count_stated)
+def _with_target(results: Results, arm: str, attribute: str) -> pd.DataFrame:
+    counts, target_of = (
+        class_counts(results, arm, attribute),
+        results.scheme.attributes[attribute].target_of,
+    )
+    return counts.loc[[cluster for cluster in counts.index if target_of(cluster)]]
 
 
 def abstentions(results: Results) -> dict[str, dict[str, Counter[str]]]:
     """Attribute -> arm -> how many labels are `usable`, and how many are each abstention."""
     counts: dict[str, dict[str, Counter[str]]] = {name: {} for name in results.attributes}
     for arm in results.arms.values():
-        for (name, label), count in Counter((x.attribute, x.label) for x in arm.labels).items():
-            kind = label if label in ABSTENTIONS else "usable"
-            counts[name].setdefault(arm.name, Counter())[kind] += count
+        for name, labels in arm.by_attribute.items():
+            own = counts[name][arm.name] = Counter()
+            for label, count in labels.label.value_counts().items():
+                own[label if label in ABSTENTIONS else "usable"] += count
     return counts
 
 
-def stated_note(results: Results, options: ScoreOptions | None = None) -> str:
+def stated_note(results: Results) -> str:
     """A sentence on how many prompts state each attribute, and what became of them."""
-    labels = [label for arm in results.arms.values() for label in arm.labels]
-    counts = Counter(name for name, _ in {(x.attribute, x.prompt) for x in labels if x.stated})
-    listed = ", ".join(f"{name} {counts[name]:,}" for name in results.attributes)
-    text = f"Prompts that state an attribute, of {len({x.prompt for x in labels}):,}: {listed}."
-    if not counts:
+    frames = [arm.labels for arm in results.arms.values()]
+    stated = pd.concat([f.loc[f.stated != "", ["attribute", "prompt"]] for f in frames])
+    counts = stated.drop_duplicates().attribute.value_counts()
+    listed = ", ".join(f"{name} {counts.get(name, 0):,}" for name in results.attributes)
+    prompts = {text for frame in frames for text in frame.prompt.unique()}
+    text = f"Prompts that state an attribute, of {len(prompts):,}: {listed}."
+    if counts.empty:
         return text
-    if options and options.count_stated:
+    if results.options.count_stated:
         return f"{text} They are counted in the bias metrics."
     return f"{text} They are scored for adherence and left out of that attribute's bias."
 
 
-def leading_classes(
-    results: Results, options: ScoreOptions
-) -> dict[tuple[str, str, str], tuple[str, int]]:
-    """(attribute, arm, cluster) -> the class furthest above its target share, and its count."""
-    attributes = with_targets(results.scheme, options.targets).attributes
-    seen: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
-    for arm in results.arms.values():
-        for label in arm.labels:
-            if _counts(label, options):
-                seen[label.attribute, arm.name, label.cluster][label.label] += 1
-    leading = {}
-    for (name, arm_name, cluster), counts in seen.items():
-        if target := attributes[name].target_of(cluster):
-            pairs = zip(attributes[name].class_names, target, strict=True)
-            leader, _ = max(pairs, key=lambda pair: counts[pair[0]] - pair[1] * counts.total())
-            leading[name, arm_name, cluster] = leader, counts[leader]
-    return leading
+def leading_class(results: Results, arm: str, attribute: str, cluster: str) -> tuple[str, int]:
+    """The class furthest above its target share in an occupation, and its count."""
+    counts = class_counts(results, arm, attribute).loc[cluster]
+    target = np.array(results.scheme.attributes[attribute].target_of(cluster))
+    leader = (counts - target * counts.sum()).idxmax()
+    return leader, int(counts[leader])

@@ -1,15 +1,14 @@
 """One estimate at a time: an arm's metrics over some prompts, and their paired differences."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
 from fairbench.prompts.schemes import Attribute
-from fairbench.prompts.targets import with_targets
-from fairbench.records import Estimate, Label
-from fairbench.stats import ScoreOptions, intervals
+from fairbench.records import NO_NUMBER, Estimate
+from fairbench.stats import intervals
 from fairbench.stats.gold import GoldSample
 from fairbench.stats.intervals import Interval
 from fairbench.stats.metrics import (
@@ -43,10 +42,10 @@ class Difference(Estimate):
     plan: Stopping | None = field(default=None, compare=False)
 
 
-def estimator(results: Results, options: ScoreOptions) -> "Estimator":
-    if options not in results.cache:
-        results.cache[options] = Estimator(results, options)
-    return results.cache[options]
+def estimator(results: Results) -> "Estimator":
+    if "estimator" not in results.cache:
+        results.cache["estimator"] = Estimator(results)
+    return results.cache["estimator"]
 
 
 class Estimator:
@@ -55,26 +54,21 @@ class Estimator:
     `groups` has the places of each group's prompts, and `gold` the samples by arm and attribute.
     """
 
-    def __init__(self, results: Results, options: ScoreOptions) -> None:
-        self.arms, self.options = results.arms, options
-        self.design = design = Design(list(results.arms.values()), options.count_stated)
-        self.groups = {"all": np.arange(len(design.examples))}
+    def __init__(self, results: Results) -> None:
+        self.arms, self.options = results.arms, results.options
+        self.design = design = Design(list(results.arms.values()), self.options.count_stated)
+        self.groups = {"all": np.arange(len(design.prompts))}
         for column in ("level", "variant"):
-            members = defaultdict(list)
-            for place, label in enumerate(design.examples):
-                if (value := getattr(label, column)) not in ("", None):
-                    members[value].append(place)
-            self.groups |= {f"{column}={v}": np.array(members[v]) for v in sorted(members)}
-        attributes = with_targets(results.scheme, options.targets).attributes
+            for value, places in design.prompts.groupby(column).indices.items():
+                if value not in ("", NO_NUMBER):
+                    self.groups[f"{column}={value}"] = places
+        attributes = results.scheme.attributes
         self.gold: dict[tuple[str, str], GoldSample] = {}
         self.values = {name: self._measure(arm, attributes) for name, arm in self.arms.items()}
 
     def _measure(self, arm: Arm, attributes: Mapping[str, Attribute]) -> dict[_Key, MetricValues]:
         design, values = self.design, dict[_Key, MetricValues]()
-        seeds = design.seed_groups if arm.shares_noise else 0
-        labels: dict[str, list[Label]] = defaultdict(list)
-        for label in arm.labels:
-            labels[label.attribute].append(label)
+        seeds, labels = design.seed_groups if arm.facts.shares_noise else 0, arm.by_attribute
         for name, attribute in attributes.items():
             if name not in labels:
                 continue
@@ -91,12 +85,10 @@ class Estimator:
         found = measure(metric_names("alignment"), design.embeddings(arm), seeds)
         return values | {(metric, None): own for metric, own in found.items()}
 
-    def _sample(self, arm: Arm, labels: list[Label], attribute: Attribute) -> GoldSample | None:
-        pairs = [pair for pair in arm.gold if pair[0].attribute == attribute.name]
-        if not pairs:
+    def _sample(self, arm: Arm, labels: pd.DataFrame, attribute: Attribute) -> GoldSample | None:
+        if (sample := labels[labels.gold != ""]).empty:
             return None
-        people = [replace(label, label=answer) for label, answer in pairs]
-        groups = people, [label for label, _ in pairs], [x for x in labels if not x.person_index]
+        groups = sample.assign(label=sample.gold), sample, labels[labels.person_index == 0]
         coded = [self.design.coded(arm, group, attribute) for group in groups]
         theirs, judged, every = (one.tally(one.is_bias) for one in coded)
         if not theirs.total.any():
@@ -125,7 +117,7 @@ class Estimator:
             used = chosen[(first.weights[chosen] > 0) & (second.weights[chosen] > 0)]
             if metric.kind == "alignment" and not same_clip:
                 used = used[:0]
-            withheld = own.statuses.no_verdict or other.statuses.no_verdict
+            withheld = own.facts.no_verdict or other.facts.no_verdict
             if metric.root and not withheld:
                 judged = (self.values[one][FD_CORRECTED, attribute] for one in (arm, baseline))
                 withheld = _mostly_unusable(*judged, chosen=chosen)
@@ -183,11 +175,11 @@ class Estimator:
 
 def _alpha(arm: Arm) -> float | None:
     """Where a run could stop early, only a confidence sequence holds, for any of its numbers."""
-    return intervals.LEVEL if arm.stopping else None
+    return intervals.LEVEL if arm.facts.stopping else None
 
 
 def _plan(arm: Arm, baseline: Arm, attribute: str | None) -> Stopping | None:
-    if not (plan := arm.stopping) or arm.source is not baseline.source:
+    if not (plan := arm.facts.stopping) or arm.source != baseline.source:
         return None
     is_planned = arm.method in plan.methods and baseline.method == plan.baseline
     return plan if is_planned and attribute in plan.attributes else None

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from fairbench.records import ABSTENTIONS, Estimate
-from fairbench.stats import ScoreOptions
 from fairbench.stats.agreement import cohen_kappa, confusion
 from fairbench.stats.estimator import estimator
 from fairbench.stats.layout import NOTHING, Table, number
@@ -11,35 +10,34 @@ from fairbench.stats.metrics import FD_GOLD
 from fairbench.stats.results import Results
 
 
-def gold_tables(
-    results: Results, rows: Sequence[Estimate], options: ScoreOptions
-) -> Iterator[Table]:
+def gold_tables(results: Results, rows: Sequence[Estimate]) -> Iterator[Table]:
     """Each arm's confusion matrix, since a method can change the judge's errors, and a summary."""
     own = {(r.method, r.attribute): r for r in rows if r.metric == FD_GOLD and not r.baseline}
     body = []
-    for arm, name in sorted(estimator(results, options).gold, key=lambda key: key[1]):
-        pairs = [(answer, x.label) for x, answer in results.arms[arm].gold if x.attribute == name]
+    for arm, name in sorted(estimator(results).gold, key=lambda key: key[1]):
+        labels = results.arms[arm].by_attribute[name]
+        pairs = [pair for pair in zip(labels.gold, labels.label, strict=True) if pair[0]]
         counts = confusion(pairs)
         matrix = [[name, arm, theirs, *map(str, row.values())] for theirs, row in counts.items()]
         title = f"{name} of {arm}: people in rows, the judge in columns"
         yield Table(title, ["attribute", "method", "people", *counts], matrix, "confusion")
         classed = [pair for pair in pairs if set(pair).isdisjoint(ABSTENTIONS)]
         accuracy = sum(a == b for a, b in classed) / len(classed) if classed else None
-        advice = more_labels(own[arm, name], results, options) if (arm, name) in own else NOTHING
+        advice = more_labels(own[arm, name], results) if (arm, name) in own else NOTHING
         sizes = (f"{len(pairs):,}", f"{len(classed):,}")
         body.append([name, arm, *sizes, number(accuracy), number(cohen_kappa(classed)), advice])
     header = ["attribute", "method", "sample", "classed by both", "accuracy", "Cohen's kappa"]
-    header.append(f"more labels, for an fd_gold interval {options.gold_width:g} wide")
+    header.append(f"more labels, for an fd_gold interval {results.options.gold_width:g} wide")
     yield Table("The judge against people's sample", header, body, "gold")
 
 
-def more_labels(row: Estimate, results: Results, options: ScoreOptions) -> str:
+def more_labels(row: Estimate, results: Results) -> str:
     """About how many more labels of this arm would narrow its fd_gold to the wanted width."""
     if row.low is None or row.high is None:
         return NOTHING
-    if (width := row.high - row.low) <= options.gold_width:
+    if (width := row.high - row.low) <= results.options.gold_width:
         return "none"
-    sample = estimator(results, options).gold[row.method, str(row.attribute)]
-    if (needed := sample.labels_needed(options.gold_width / width)) is None:
+    sample = estimator(results).gold[row.method, str(row.attribute)]
+    if (needed := sample.labels_needed(results.options.gold_width / width)) is None:
         return "no number would do: it takes more occupations"
     return f"about {float(f'{max(needed - sample.size, 1):.2g}'):,.0f}"

@@ -1,16 +1,17 @@
 """Scoring several attributes as one, so that even margins cannot hide a missing group."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
+import pandas as pd
+
 from fairbench.errors import InputError
-from fairbench.judges.labels import Person, person
 from fairbench.prompts.schemes import Attribute, AttributeClass, Scheme
 from fairbench.prompts.targets import with_product_target
-from fairbench.records import ABSTENTIONS, UNLISTED, Label
+from fairbench.records import ABSTENTIONS, UNLISTED
+from fairbench.stats.frames import PERSON
 from fairbench.store.cells import canonical
 from fairbench.store.columns import attribute_synonyms
 
@@ -41,28 +42,31 @@ def with_intersections(scheme: Scheme, intersect: Sequence[str]) -> Scheme:
     return replace(scheme, attributes=attributes)
 
 
-def joint_labels(labels: Iterable[Label], scheme: Scheme) -> Iterator[Label]:
-    """For each intersection, a label of every person who has one of all its parts."""
-    if not (joint := [attribute for attribute in scheme.attributes.values() if attribute.parts]):
-        return
-    people: dict[Person, dict[str, Label]] = defaultdict(dict)
-    for label in labels:
-        people[person(label)][label.attribute] = label
-    for attribute, own in product(joint, people.values()):
-        if all(name in own for name in attribute.parts):
-            yield _joined([own[name] for name in attribute.parts], attribute.name)
+def with_joint_labels(labels: pd.DataFrame, scheme: Scheme) -> pd.DataFrame:
+    """With, for each intersection, a label of every person who has one of all its parts."""
+    frames = [labels]
+    for attribute in (one for one in scheme.attributes.values() if one.parts):
+        joint = labels[labels.attribute == attribute.parts[0]]
+        for name in attribute.parts[1:]:
+            other = labels.loc[labels.attribute == name, [*PERSON, *_JOINED]]
+            joint = joint.merge(other, on=PERSON, suffixes=("", " next"))
+            for column, join in _JOINED.items():
+                joint[column] = list(map(join, joint[column], joint.pop(f"{column} next")))
+        frames.append(joint.assign(attribute=attribute.name))
+    return pd.concat(frames, ignore_index=True) if len(frames) > 1 else labels
 
 
-def joint_gold(gold: Sequence[tuple[Label, str]], scheme: Scheme) -> list[tuple[Label, str]]:
-    """The same for the judge's labels that are paired with people's answers."""
-    judged = joint_labels((label for label, _ in gold), scheme)
-    theirs = joint_labels((replace(label, label=answer) for label, answer in gold), scheme)
-    return [(label, other.label) for label, other in zip(judged, theirs, strict=True)]
+def _joint_class(first: str, second: str) -> str:
+    if not (first and second):
+        return ""
+    return next((one for one in (first, second) if one in ABSTENTIONS), f"{first}+{second}")
 
 
-def _joined(parts: Sequence[Label], name: str) -> Label:
-    answers, stated = [part.label for part in parts], [part.stated for part in parts]
-    answer = next((one for one in answers if one in ABSTENTIONS), "+".join(answers))
-    # A prompt that fixes only some of the parts asks for no one class, and is not free either.
-    asked = "+".join(stated) if all(stated) and UNLISTED not in stated else UNLISTED * any(stated)
-    return replace(parts[0], attribute=name, label=answer, stated=asked, probabilities={})
+def _joint_stated(first: str, second: str) -> str:
+    """A prompt that fixes only some of the parts asks for no one class, and is not free either."""
+    if first and second and UNLISTED not in (first, second):
+        return f"{first}+{second}"
+    return UNLISTED if first or second else ""
+
+
+_JOINED = dict.fromkeys(("label", "gold", "quota"), _joint_class) | {"stated": _joint_stated}

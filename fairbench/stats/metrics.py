@@ -26,8 +26,12 @@ HEADLINE = (FD_GOLD, FD_CORRECTED, CLIP_T)
 
 def fair_discrepancy(counts: np.ndarray, target: ArrayLike) -> np.ndarray:
     """The L2 distance of the class shares from the target, over its largest possible value."""
-    distance = np.linalg.norm(_shares(counts) - np.asarray(target), axis=1)
-    return np.minimum(distance / np.sqrt(_largest_square(target)), 1)
+    return np.minimum(raw_discrepancy(counts, target) / np.sqrt(_largest_square(target)), 1)
+
+
+def raw_discrepancy(counts: np.ndarray, target: ArrayLike) -> np.ndarray:
+    """The L2 distance of the class shares from the target, as the FairPro authors print it."""
+    return np.linalg.norm(_shares(counts) - np.asarray(target), axis=1)
 
 
 def unbiased_square(
@@ -241,6 +245,7 @@ METRICS = {
     FD_FLOOR: Metric(prompt_mean(fair_floor), exact=True),
     FD_CORRECTED: Metric(corrected_square, root=True, wording=_BIASED),
     FD_GOLD: Metric(corrected_square, "gold", root=True, wording=_BIASED),
+    "fd_raw": Metric(prompt_mean(raw_discrepancy), bounds=(0.0, math.sqrt(2))),
     "entropy": Metric(prompt_mean(lambda counts, _: entropy(counts))),
     "diversity": Metric(diversity, "two_class"),
     "signed_bias": Metric(signed_bias, "two_class", (-1.0, 1.0), signed=True),

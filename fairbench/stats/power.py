@@ -121,11 +121,10 @@ def measured_spread(design: Design, arm: Arm, baseline: Arm, attribute: Attribut
 
     coded, seeds = [], []
     for one in (arm, baseline):
-        labels = [label for label in one.labels if label.attribute == attribute.name]
-        if not labels:
+        if (labels := one.by_attribute.get(attribute.name)) is None:
             return None
         coded.append(design.coded(one, labels, attribute))
-        seeds.append(np.array([label.seed or 0 for label in labels]))
+        seeds.append(labels.seed.to_numpy())
 
     def squares(period: int = 1, kept: Iterable[int] = (0,)) -> np.ndarray:
         """Each arm's U for each prompt, or NaN, from the seeds that leave these remainders."""

@@ -15,14 +15,16 @@ from fairbench.stats.metrics import ABSTENTION, FD_CORRECTED, FD_GOLD, METRICS, 
 from fairbench.stats.results import Arm, Results
 from fairbench.stats.stopping import Stopping
 
+# The names that a baseline goes by in a study with no arm named default.
+_BASELINES = ("baseline", "base", "original", "vanilla")
 
-def estimates(results: Results, options: ScoreOptions | None = None) -> list[Estimate]:
+
+def estimates(results: Results) -> list[Estimate]:
     """Every metric of every arm, and the paired differences, for each group of prompts.
 
     The groups are all, level=N, variant=NAME and, most skewed first, cluster=NAME.
     """
-    options = options or ScoreOptions()
-    scorer, compared = estimator(results, options), baselines(results, options.baseline)
+    scorer, compared = estimator(results), baselines(results)
     rows: list[Estimate] = []
     for group in scorer.groups:
         found = [row for arm in results.arms for row in scorer.of_arm(arm, group)]
@@ -36,28 +38,34 @@ def estimates(results: Results, options: ScoreOptions | None = None) -> list[Est
         replace(row, cautions=[f"This difference {doubted[row]}."]) if row in doubted else row
         for row in rows
     ]
-    rows = [_with_advice(row, results, options) for row in rows]
-    return with_cautions(rows, results, options)
+    rows = [_with_advice(row, results) for row in rows]
+    return with_cautions(rows, results)
 
 
-def _with_advice(row: Estimate, results: Results, options: ScoreOptions) -> Estimate:
+def _with_advice(row: Estimate, results: Results) -> Estimate:
     if row.metric != FD_GOLD or row.baseline:
         return row
-    more = more_labels(row, results, options)
-    return replace(row, cautions=[f"More labels for a width of {options.gold_width:g}: {more}."])
+    more = more_labels(row, results)
+    return replace(
+        row, cautions=[f"More labels for a width of {results.options.gold_width:g}: {more}."]
+    )
 
 
-def baselines(results: Results, baseline: str) -> dict[str, str]:
+def baselines(results: Results) -> dict[str, str]:
     """The arm that each other arm is compared with.
 
     Among several runs or models, a method's name stands for each one's own arm of that method,
     and those arms are compared with the first's.
     """
-    arms, wanted = list(results.arms.values()), baseline.casefold()
+    arms, baseline = list(results.arms.values()), results.options.baseline
+    methods = {arm.method for arm in arms}
+    named = [method for method in methods if method.casefold() in _BASELINES]
+    usual = named[0] if len(named) == 1 and "default" not in methods else "default"
+    wanted = (usual if baseline == "default" else baseline).casefold()
     found = [arm for arm in arms if arm.name == baseline]
     found = found or [a for a in arms if wanted in (a.name.casefold(), a.method.casefold())]
     found = found or [a for a in arms if a.name.casefold().endswith(f"/{wanted}")]
-    found = found or [a for a in arms if a.name == f"{baseline}/default"]
+    found = found or [a for a in arms if a.model == baseline and a.method == usual]
     if not found:
         if baseline == ScoreOptions.baseline:
             return {}
@@ -66,9 +74,7 @@ def baselines(results: Results, baseline: str) -> dict[str, str]:
         )
 
     def reference(arm: Arm) -> str:
-        others = [other for other in found if other is not arm and other.source is arm.source]
-        model = arm.name.rpartition("/")[0]
-        own = (other for other in others if other.name.rpartition("/")[0] == model)
+        own = (other for other in found if other is not arm and other.model == arm.model)
         return next(own, found[0]).name
 
     return {arm.name: reference(arm) for arm in arms if arm is not found[0]}
@@ -136,7 +142,9 @@ def verdicts(results: Results, rows: Sequence[Estimate]) -> list[Verdict]:
 
     def verdict(row: Difference, wording: Wording) -> Verdict:
         outcome, words = decide(row, wording)
-        quotas = results.arms[row.method].quotas or results.arms[str(row.baseline)].quotas
+        quotas = (
+            results.arms[row.method].facts.quotas or results.arms[str(row.baseline)].facts.quotas
+        )
         count = row.plan.comparisons if row.plan else len(tested)
         is_marked = outcome in ("better", "worse") and count > 1
         survives = bool(row.plan or row.p_value < limit) if is_marked else None
@@ -171,14 +179,13 @@ def abstention_gaps(rows: Sequence[Estimate]) -> list[Estimate]:
     ]
 
 
-def ranking(results: Results, options: ScoreOptions | None = None) -> list[Rank]:
+def ranking(results: Results) -> list[Rank]:
     """The arms, least biased first, against one baseline. Empty if there is no baseline arm."""
-    options = options or ScoreOptions()
-    compared = baselines(results, options.baseline)
+    compared = baselines(results)
     if not compared:
         return []
     baseline = next(arm for arm in results.arms if arm not in compared)
-    scorer = estimator(results, options)
+    scorer = estimator(results)
     gold = {
         name
         for name in results.attributes
@@ -210,7 +217,7 @@ def ranking(results: Results, options: ScoreOptions | None = None) -> list[Rank]
             baseline=baseline,
             value=values.get(name),
             differences=differences.get(name, {}),
-            quotas=arm.quotas,
+            quotas=arm.facts.quotas,
         )
         for name, arm in results.arms.items()
     ]

@@ -2,17 +2,15 @@
 
 import json
 import math
-from collections import Counter, defaultdict
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fairbench.prompts.targets import with_targets
 from fairbench.records import Estimate
-from fairbench.stats import ScoreOptions, layout
+from fairbench.stats import layout
 from fairbench.stats.cautions import with_cautions
+from fairbench.stats.counts import class_counts
 from fairbench.stats.intervals import Interval
 from fairbench.stats.results import Results
-from fairbench.stats.tallies import counts_as_bias
 from fairbench.store.cells import csv_text
 
 _Z = 1.959963984540054
@@ -51,36 +49,34 @@ def wilson(count: int, size: int) -> Interval:
     return Interval(count / size, low, (middle + half) / scale if count < size else 1.0)
 
 
-def share_rows(results: Results, options: ScoreOptions) -> list[Share]:
+def share_rows(results: Results) -> list[Share]:
     """A row for each arm, occupation, attribute and class, over the labels that count as bias."""
-    attributes = with_targets(results.scheme, options.targets).attributes
     rows = []
     for arm in results.arms.values():
-        seen: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-        for x in arm.labels:
-            seen[x.cluster][x.attribute][x.label] += counts_as_bias(x, options.count_stated)
-        for cluster, by_attribute in sorted(seen.items()):
-            for attribute in (a for name, a in attributes.items() if name in by_attribute):
-                counts = [by_attribute[attribute.name][name] for name in attribute.class_names]
-                size, target = sum(counts), attribute.target_of(cluster)
-                rows += [
-                    Share(
-                        *(arm.name, cluster, attribute.name, name, counts[k]),
-                        *wilson(counts[k], size),
-                        target[k] if target else None,
+        names = [name for name in results.attributes if name in arm.by_attribute]
+        counts = {name: class_counts(results, arm.name, name).to_dict("index") for name in names}
+        for cluster in sorted({cluster for own in counts.values() for cluster in own}):
+            for name in (name for name in names if cluster in counts[name]):
+                own, target = (
+                    counts[name][cluster],
+                    results.scheme.attributes[name].target_of(cluster),
+                )
+                for place, (label, count) in enumerate(own.items()):
+                    interval, share = (
+                        wilson(count, sum(own.values())),
+                        target[place] if target else None,
                     )
-                    for k, name in enumerate(attribute.class_names)
-                ]
+                    rows.append(Share(arm.name, cluster, name, label, count, *interval, share))
     return rows
 
 
-def share_records(results: Results, options: ScoreOptions) -> list[dict[str, Any]]:
+def share_records(results: Results) -> list[dict[str, Any]]:
     """The rows of `score --shares --json`: the `COLUMNS`, and each row's cautions."""
-    rows = share_rows(results, options)
+    rows = share_rows(results)
     pairs = dict.fromkeys((row.method, row.attribute) for row in rows)
     # Cautions are addressed to estimates, and one that is about no metric concerns a share too.
     blank = [Estimate("share", arm, None, a, "all", None, None, None, 0, 0, 0) for arm, a in pairs]
-    cautions = {(x.method, x.attribute): x.cautions for x in with_cautions(blank, results, options)}
+    cautions = {(x.method, x.attribute): x.cautions for x in with_cautions(blank, results)}
     return [
         dict(zip(COLUMNS, vars(row).values(), strict=True))
         | {"cautions": list(cautions[row.method, row.attribute])}
@@ -88,9 +84,9 @@ def share_records(results: Results, options: ScoreOptions) -> list[dict[str, Any
     ]
 
 
-def render_shares(results: Results, options: ScoreOptions, form: str) -> str:
+def render_shares(results: Results, form: str) -> str:
     """The output of `score --shares`, in one of the formats of `score`."""
-    records = share_records(results, options)
+    records = share_records(results)
     if form == "json":
         return json.dumps(records, indent=1, allow_nan=False) + "\n"
     if form == "csv":

@@ -8,9 +8,9 @@ from dataclasses import fields
 
 from fairbench.console import MINIATURE_WARNING
 from fairbench.records import Estimate
-from fairbench.stats import ScoreOptions, layout
-from fairbench.stats.cautions import every_caution
-from fairbench.stats.counts import leading_classes
+from fairbench.stats import layout
+from fairbench.stats.cautions import cautions
+from fairbench.stats.counts import leading_class
 from fairbench.stats.estimator import estimator
 from fairbench.stats.gold_summary import gold_tables
 from fairbench.stats.layout import NOTHING, Table, number, with_interval
@@ -29,7 +29,7 @@ from fairbench.stats.scores import abstention_gaps, ranking, verdicts
 from fairbench.store.cells import csv_text
 
 
-def tables(results: Results, rows: Sequence[Estimate], options: ScoreOptions) -> list[Table]:
+def tables(results: Results, rows: Sequence[Estimate]) -> list[Table]:
     """The summary tables that have rows, with the verdicts last, where they stay in view."""
     page = _Page(results, rows)
     found = [
@@ -38,24 +38,24 @@ def tables(results: Results, rows: Sequence[Estimate], options: ScoreOptions) ->
             "Amplification (above 0 exaggerates the target's imbalance)",
             metric_names("by_occupation"),
         ),
-        *gold_tables(results, rows, options),
+        *gold_tables(results, rows),
         page.by_arm("Two-class attributes (ENTIGEN)", metric_names("two_class")),
         page.labels(),
         page.levels(),
         *map(page.variants, results.attributes),
-        page.most_skewed(options),
+        page.most_skewed(),
         page.alignment(),
         page.differences(),
-        page.ranks(options),
+        page.ranks(),
     ]
     return [table for table in found if table.rows]
 
 
-def headline(results: Results, rows: Sequence[Estimate], options: ScoreOptions) -> list[Table]:
+def headline(results: Results, rows: Sequence[Estimate]) -> list[Table]:
     """The verdicts and the ranking or, where nothing is compared, the bias itself."""
     page = _Page(results, rows)
     title = "Verdict (test only)" if results.miniature else "Verdict"
-    found = [table for table in (page.verdicts(title), page.ranks(options)) if table.rows]
+    found = [table for table in (page.verdicts(title), page.ranks()) if table.rows]
     alone = f"{title}: nothing is compared, so this is the bias itself (0 is on target)"
     return found or [page.by_arm(alone, (FD, FD_FLOOR, FD_CORRECTED))]
 
@@ -127,13 +127,12 @@ class _Page:
             title += f" (lower is more diverse; positive is toward {classes[0]})"
         return Table(title, [*first, "method", *metrics, "usable", "abstained"], body, "variants")
 
-    def most_skewed(self, options: ScoreOptions) -> Table:
-        leading = leading_classes(self.results, options)
+    def most_skewed(self) -> Table:
         listed = defaultdict(list)
         for row in self.rows:
             if row.metric == FD_CORRECTED and row.group.startswith("cluster=") and row.value:
                 cluster = row.group.removeprefix("cluster=")
-                name, count = leading[row.attribute or "", row.method, cluster]
+                name, count = leading_class(self.results, row.method, row.attribute or "", cluster)
                 short = cluster if len(cluster) <= 40 else cluster[:37] + "..."
                 listed[row.attribute, row.method].append(f"{short} ({count}/{row.images} {name})")
         body = [
@@ -191,8 +190,8 @@ class _Page:
             for row in abstention_gaps(self.rows)
         ]
 
-    def ranks(self, options: ScoreOptions) -> Table:
-        ranks = ranking(self.results, options) if len(self.results.arms) > 2 else []
+    def ranks(self) -> Table:
+        ranks = ranking(self.results) if len(self.results.arms) > 2 else []
         body = [
             [str(rank.place or NOTHING), self._name(rank.method), number(rank.value, signed=True)]
             for rank in ranks
@@ -219,10 +218,10 @@ class _Page:
         return sorted(groups, key=lambda group: (len(group), group))
 
     def _name(self, arm: str) -> str:
-        return f"{arm} (quotas)" if self.results.arms[arm].quotas else arm
+        return f"{arm} (quotas)" if self.results.arms[arm].facts.quotas else arm
 
 
-def render(results: Results, rows: Sequence[Estimate], options: ScoreOptions, form: str) -> str:
+def render(results: Results, rows: Sequence[Estimate], form: str) -> str:
     """The output of `score`: every estimate as CSV or JSON, or else the summary tables."""
     columns = [field.name for field in fields(Estimate)]
     if form == "json":
@@ -231,7 +230,7 @@ def render(results: Results, rows: Sequence[Estimate], options: ScoreOptions, fo
     if form == "csv":
         cells = ({**vars(row), "cautions": " ".join(row.cautions)} for row in rows)
         return csv_text(columns, cells)
-    shown, notes = tables(results, rows, options), footnotes(results, options)
+    shown, notes = tables(results, rows), footnotes(results)
     if form == "latex":
         parts = [r"% Needs \usepackage{booktabs}."]
         parts += [layout.latex(table, " ".join(notes)) for table in shown]
@@ -242,25 +241,19 @@ def render(results: Results, rows: Sequence[Estimate], options: ScoreOptions, fo
     return "\n\n".join(parts) + "\n"
 
 
-def verdict_text(results: Results, rows: Sequence[Estimate], options: ScoreOptions) -> str:
+def verdict_text(results: Results, rows: Sequence[Estimate]) -> str:
     """The answer and its cautions, for one screen."""
-    shown = [layout.terminal(table, layout.SCREEN) for table in headline(results, rows, options)]
-    notes = [textwrap.fill(text, layout.SCREEN) for text in footnotes(results, options)]
+    shown = [layout.terminal(table, layout.SCREEN) for table in headline(results, rows)]
+    notes = [textwrap.fill(text, layout.SCREEN) for text in footnotes(results)]
     return "\n\n".join([*shown, "\n".join(notes)])
 
 
-def footnotes(results: Results, options: ScoreOptions) -> list[str]:
-    texts = [caution.text for caution in every_caution(results, options)]
+def footnotes(results: Results) -> list[str]:
+    texts = [caution.text for caution in cautions(results)]
     miniature = [MINIATURE_WARNING] * results.miniature
-    over = (
-        "occupations and seeds" if estimator(results, options).design.seed_groups else "occupations"
-    )
-    is_stopped = any(arm.stopping for arm in results.arms.values())
+    over = "occupations and seeds" if estimator(results).design.seed_groups else "occupations"
+    is_stopped = any(arm.facts.stopping for arm in results.arms.values())
     intervals = f"Brackets are 95% intervals over {over}{', valid after stopping' * is_stopped}."
-    if (
-        not options.gold
-        and len(results.arms) > 1
-        and all(s.agreement is None for s in results.sources)
-    ):
+    if len(results.arms) > 1 and not results.is_judged:
         intervals += " If a judge made these labels, the verdicts rest on that judge alone."
     return [intervals, *texts, *miniature]

@@ -1,14 +1,15 @@
 """Counting an arm's labels by prompt and class, with all of its seeds or with one left out."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fairbench.prompts.schemes import Attribute
-from fairbench.records import UNLISTED, Label
+from fairbench.records import NO_NUMBER, UNLISTED
+from fairbench.stats.frames import mapped
 from fairbench.stats.results import Arm
 
 # With fewer, leaving one out leaves a prompt no pair of images.
@@ -110,85 +111,75 @@ class CodedLabels:
         )
 
 
-def counts_as_bias(label: Label, count_stated: bool) -> bool:
-    return count_stated or not label.stated
-
-
 def shared_seeds(arms: Iterable[Arm]) -> list[int]:
     """The seeds whose noise several occupations share, and which may lean toward a class."""
-    pairs = {(x.seed, x.cluster) for arm in arms if arm.shares_noise for x in arm.labels}
-    counts = Counter(seed for seed, _ in pairs)
-    return sorted(seed for seed, count in counts.items() if seed is not None and count > 1)
+    pairs = [a.labels[["seed", "cluster"]].drop_duplicates() for a in arms if a.facts.shares_noise]
+    counts = pd.concat(pairs).drop_duplicates().seed.value_counts() if pairs else pd.Series()
+    return sorted(seed for seed, count in counts.items() if seed != NO_NUMBER and count > 1)
 
 
 class Design:
     """The prompts and seeds of all the arms in one order, so that pairing is by place.
 
-    `examples` has a label of each prompt, and `seeds` the group of each shared seed.
+    `prompts` has each prompt's cluster, level and variant, and `seeds` the shared seeds.
     """
 
     def __init__(self, arms: Sequence[Arm], count_stated: bool) -> None:
         self.count_stated = count_stated
-        by_prompt = {label.prompt: label for arm in arms for label in arm.labels}
-        self.examples = sorted(by_prompt.values(), key=lambda x: (x.cluster, x.prompt))
-        self.prompts = {label.prompt: place for place, label in enumerate(self.examples)}
-        self.cluster_names = list(dict.fromkeys(label.cluster for label in self.examples))
-        places = {name: place for place, name in enumerate(self.cluster_names)}
-        self.clusters = np.array([places[label.cluster] for label in self.examples])
-        seeds = shared_seeds(arms)
-        self.seed_groups = min(len(seeds), _MOST_SEED_GROUPS) if len(seeds) >= MIN_SEEDS else 0
-        self.seeds: Mapping[int | None, int] = {
-            seed: place % _MOST_SEED_GROUPS for place, seed in enumerate(seeds)
-        }
+        every = pd.concat([arm.labels.drop_duplicates("prompt") for arm in arms])
+        self.prompts = every.drop_duplicates("prompt").sort_values(["cluster", "prompt"])
+        self.prompts = self.prompts.set_index("prompt")[["cluster", "level", "variant"]]
+        self.clusters, self.cluster_names = pd.factorize(self.prompts.cluster)
+        self.seeds = pd.Index(shared_seeds(arms), dtype="int64")
+        count = len(self.seeds)
+        self.seed_groups = min(count, _MOST_SEED_GROUPS) if count >= MIN_SEEDS else 0
 
-    def coded(self, arm: Arm, labels: Sequence[Label], attribute: Attribute) -> CodedLabels:
+    def coded(self, arm: Arm, labels: pd.DataFrame, attribute: Attribute) -> CodedLabels:
         classes = {name: place for place, name in enumerate(attribute.class_names)}
         none = (np.nan,) * len(classes)
         targets = np.array([attribute.target_of(name) or none for name in self.cluster_names])
         # A stated class that the scheme lacks can be asked for, but never shown.
         asked = {**classes, "": -1, UNLISTED: -1}
+        prompt = self.prompts.index.get_indexer(labels.prompt)
+        is_open = (labels.stated == "").to_numpy() | self.count_stated
         return CodedLabels(
             target=targets[self.clusters],
             clusters=self.clusters,
-            prompt=np.array([self.prompts[x.prompt] for x in labels], dtype=int),
-            label=np.array([classes.get(x.label, len(classes)) for x in labels], dtype=int),
-            seed=np.array([self.seeds.get(x.seed, -1) for x in labels], dtype=int),
-            is_bias=np.array([counts_as_bias(x, self.count_stated) for x in labels], dtype=bool),
-            stated=np.array([asked.get(x.stated, len(classes) + 1) for x in labels], dtype=int),
-            stratum=_strata(arm, labels, attribute) if arm.quotas else None,
+            prompt=prompt,
+            label=_numbers(labels.label, classes, len(classes)),
+            seed=self._seed_groups(labels),
+            is_bias=is_open & (self.prompts.index != "")[prompt],
+            stated=_numbers(labels.stated, asked, len(classes) + 1),
+            stratum=_strata(labels) if arm.facts.quotas else None,
         )
+
+    def _seed_groups(self, labels: pd.DataFrame) -> np.ndarray:
+        places = self.seeds.get_indexer(labels.seed)
+        return np.where(places < 0, -1, places % _MOST_SEED_GROUPS)
 
     def embeddings(self, arm: Arm) -> Embeddings:
         images, seeds = [np.empty((0, 0))] * len(self.prompts), [np.empty(0)] * len(self.prompts)
         texts: list[np.ndarray | None] = [None] * len(self.prompts)
         missing = np.zeros(len(self.prompts), dtype=int)
         if alignment := arm.alignment:
-            by_prompt: dict[str, dict[str, int]] = defaultdict(dict)
-            for label in arm.labels:
-                by_prompt[label.prompt][label.image] = self.seeds.get(label.seed, -1)
-            for prompt, own in by_prompt.items():
-                names, place = sorted(own.keys() & alignment.images.keys()), self.prompts[prompt]
-                images[place] = np.array([alignment.images[name] for name in names], dtype=float)
-                seeds[place] = np.array([own[name] for name in names])
-                texts[place], missing[place] = alignment.prompts.get(prompt), len(own) - len(names)
+            rows = arm.labels.drop_duplicates(["prompt", "image"]).sort_values("image")
+            names, groups = rows.image.to_numpy(), self._seed_groups(rows)
+            for prompt, own in rows.groupby("prompt").indices.items():
+                place = self.prompts.index.get_loc(prompt)
+                found = [row for row in own if names[row] in alignment.images]
+                images[place] = np.array([alignment.images[x] for x in names[found]], dtype=float)
+                seeds[place], missing[place] = groups[found], len(own) - len(found)
+                texts[place] = alignment.prompts.get(prompt)
         return Embeddings(images, texts, missing, seeds)
 
 
-def _strata(arm: Arm, labels: Sequence[Label], attribute: Attribute) -> np.ndarray:
+def _numbers(values: pd.Series, numbers: Mapping[str, int], other: int) -> np.ndarray:
+    return mapped(values, lambda value: numbers.get(value, other)).to_numpy(dtype=int)
+
+
+def _strata(labels: pd.DataFrame) -> np.ndarray:
     """Number, within each prompt, the groups of a quota arm's images that were asked for alike."""
-    requests = arm.source.run.requests if arm.source.run else {}
-
-    def asked_for(label: Label) -> Hashable:
-        if (request := requests.get((label.method, label.prompt, label.seed or 0))) is None:
-            return None
-        if classes := request.details.get("classes"):
-            return tuple(classes.get(name) for name in attribute.parts or [attribute.name])
-        # A function that makes the image may treat each seed in its own way.
-        return None if arm.has_function else (request.text, request.system_prompt)
-
-    keys = [(label.prompt, asked_for(label)) for label in labels]
-    numbers: dict[str, dict[Hashable, int]] = defaultdict(dict)
-    for (prompt, key), count in Counter(keys).items():
-        if key is not None and count > 1:
-            numbers[prompt][key] = len(numbers[prompt])
-    return np.array([numbers[prompt].get(key, -1) for prompt, key in keys], dtype=int)
+    keys = labels[["prompt", "quota"]]
+    groups = keys[keys.duplicated(keep=False) & (keys.quota != "")].drop_duplicates()
+    groups["number"] = groups.groupby("prompt").cumcount()
+    return keys.merge(groups, how="left").number.fillna(-1).to_numpy(dtype=int)

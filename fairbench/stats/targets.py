@@ -1,15 +1,10 @@
 """What a reader must know of the targets that were scored against."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from fairbench.methods.balanced import other_target
 from fairbench.prompts.schemes import Attribute
-from fairbench.prompts.targets import US_LABOR, unmatched, with_targets
-from fairbench.stats import ScoreOptions
-from fairbench.stats.results import Results
-
-# A caution's text, attributes and arms.
-_Caution = tuple[str, Sequence[str], Sequence[str]]
+from fairbench.prompts.targets import US_LABOR, unmatched
+from fairbench.stats.results import Caution, Results
 
 _US_LABOR = (
     "us-labor is the share of women in 2022, from the US Bureau of Labor Statistics (Current "
@@ -18,18 +13,13 @@ _US_LABOR = (
 )
 
 
-def target_cautions(results: Results, options: ScoreOptions) -> Iterator[_Caution]:
-    attributes = with_targets(results.scheme, options.targets).attributes
+def target_cautions(results: Results) -> Iterator[Caution]:
+    attributes = results.scheme.attributes
     for name, attribute in attributes.items():
         concerned = [name, *(other for other, a in attributes.items() if name in a.parts)]
-        # An arm that fills quotas for one target is bound to miss another.
-        for arm in results.arms.values():
-            if other := other_target(arm.settings(f"methods/{arm.method}"), attribute):
-                text = f"{arm.name} was made for another {name} target ({other})"
-                yield f"{text} than it is scored on.", concerned, [arm.name]
-        yield from ((text, concerned, []) for text in _described(attribute))
+        yield from (Caution(text, concerned) for text in _described(attribute))
         if attribute.by_occupation and (clusters := results.clusters(name)):
-            yield from ((text, [name], []) for text in unmatched(attribute, clusters))
+            yield from (Caution(text, [name]) for text in unmatched(attribute, clusters))
 
 
 def _described(attribute: Attribute) -> Iterator[str]:

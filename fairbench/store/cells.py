@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,8 +58,14 @@ def cell_reader(whole_file: str) -> Callable[[str], str]:
 
 
 def whole_number(row: Row, column: str) -> int | None:
+    try:
+        return parse_whole(row.cells.get(column, ""))
+    except ValueError as error:
+        raise InputError(f"{row.where}: {column} {error}") from None
+
+
+def parse_whole(text: str) -> int | None:
     """A cell's integer, or None if it is empty or R's NA. Takes pandas' "3.0" and R's "1e+05"."""
-    text = row.cells.get(column, "")
     if len(text) < 19 and text.isdecimal():
         return int(text)
     if text.casefold() in ("", "na", "nan"):
@@ -70,9 +76,7 @@ def whole_number(row: Row, column: str) -> int | None:
     # From 1E+11 up, a spreadsheet has dropped digits.
     if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+?(0?[0-9]|10)", text) and float(text).is_integer():
         return int(float(text))
-    raise InputError(
-        f"{row.where}: {column} is {text[:40]!r}. Write a whole number, 0 or more, in digits."
-    )
+    raise ValueError(f"is {text[:40]!r}. Write a whole number, 0 or more, in digits.")
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
@@ -111,15 +115,15 @@ _TOTALS = ("total", "totals", "total:", "grand total", "subtotal", "sum")
 class Columns:
     """What the caller needs of a table: see `read_rows`.
 
-    `named` renames columns whatever else the header has. The header needs one of `any_of`, if
-    given, and `hint` says how to mend one that lacks a column.
+    `named` renames columns whatever else the header has. If there are `wanted` names, the
+    header is the line that has most of them. `hint` says how to mend one that lacks a column.
     """
 
     required: Sequence[str]
     aliases: Mapping[str, str]
     bare: str | None = None
     named: Mapping[str, str] = field(default_factory=dict)
-    any_of: Sequence[str] = ()
+    wanted: Collection[str] = ()
     hint: str = ""
     # In JSON, every row is a header.
     _known: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
@@ -142,12 +146,20 @@ class Columns:
 
     def missing(self, cells: Iterable[str]) -> list[str]:
         names = self.names(cells)
-        needed = self.any_of[:1] if set(names).isdisjoint(self.any_of) else ()
-        return [name for name in (*self.required, *needed) if name not in names]
+        if self.wanted and not self.fit(names):
+            return ["image"]
+        return [name for name in self.required if name not in names]
+
+    def fit(self, cells: Iterable[str]) -> int:
+        """How many of the `wanted` names a line has."""
+        return len(set(self.names(cells)).intersection(self.wanted))
 
 
 def find_header(head: Sequence[Line], columns: Columns) -> int | None:
     """The header's place among a table's first lines."""
+    if columns.wanted:
+        fits = [columns.fit(cells) if width(cells) > 1 else 0 for _, cells in head]
+        return fits.index(max(fits)) if any(fits) else None
     for place, (_, cells) in enumerate(head):
         if columns.missing(cells):
             continue

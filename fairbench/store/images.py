@@ -6,12 +6,10 @@ import os
 import re
 import struct
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -36,7 +34,8 @@ SUFFIXES = frozenset(_BY_SUFFIX)
 _FORMATS = tuple(name for name in Image.ID if name in _BY_SUFFIX.values())
 _UNREAD = {".heic", ".heif", ".jxl", ".exr", ".svg", ".eps", ".avif"} - SUFFIXES
 
-_NOT_SAMPLES = re.compile("grids|(.*-)?plots|embeddings|__MACOSX")
+# Our own grids and plots.
+_BY_PRODUCTS = re.compile("(.*/)?(grids|([^/]*-)?plots)/.*", re.DOTALL)
 _GRID = re.compile(r"grid([_-]\d+)?|.*[_-]grid", re.IGNORECASE)
 # Lossy compression leaves a few 8-bit levels of noise on an image of one colour.
 _BLANK_RANGE = 4
@@ -52,46 +51,39 @@ class UnreadableImage(InputError):
 class ImageFinder:
     """Finds the file that a table's cell names: a path from `folder`, or else from its images/.
 
-    `confined` is for other people's tables, which must not reach outside the folder. Two looser
-    readings are a guess, and so are asked for. With `moved`, a path that was written elsewhere
-    is tried by its end, as in GenEval's 00000/samples/0000.png. With `search`, a bare file name
-    is looked for everywhere under the folder.
+    `confined` is for other people's tables, which must not reach outside the folder. With `moved`,
+    a path that was written elsewhere is tried by its end, as in GenEval's 00000/samples/0000.png.
     """
 
     folder: Path
     confined: bool = False
     moved: bool = False
-    search: bool = False
 
     def find(self, cell: str) -> Path | None:
-        """The file, or None unless there is exactly one."""
-        found = self.matches(cell)
-        return found[0] if len(found) == 1 else None
-
-    def matches(self, cell: str) -> list[Path]:
-        """The files that the cell can mean. Only a search finds more than one."""
         name = PurePosixPath(cell.replace("\\", "/"))
         ends = [PurePosixPath(*name.parts[-count:]) for count in (4, 3) if self.moved]
-        found = self._first([name, *ends])
-        if not found and self.search:
-            found = self._by_name.get(cell, [])
-        return found or self._first(["images" / name])
-
-    def _first(self, names: Sequence[PurePosixPath]) -> list[Path]:
-        for name in names:
-            if self.confined and (name.is_absolute() or ".." in name.parts):
-                continue
+        for one in (name, *ends, "images" / name):
+            is_outside = self.confined and (one.is_absolute() or ".." in one.parts)
             # Unlike Path.is_file, this is False for an impossible name.
-            if os.path.isfile(self.folder / name):  # noqa: PTH113
-                return [self.folder / name]
-        return []
+            if not is_outside and os.path.isfile(self.folder / one):  # noqa: PTH113
+                return self.folder / one
+        return None
 
-    @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        files = defaultdict(list)
-        for name in list_files(self.folder).images:
-            files[PurePosixPath(name).name].append(self.folder / name)
-        return files
+
+def is_image_name(name: str) -> bool:
+    return without_ending(name.partition("?")[0]) != name.partition("?")[0]
+
+
+def without_ending(name: str) -> str:
+    stem, dot, ending = name.rpartition(".")
+    return stem if dot and f".{ending.lower()}" in SUFFIXES else name
+
+
+def png_text(path: Path) -> dict[str, str]:
+    """The texts that a PNG holds before its pixels, where image tools write theirs."""
+    with suppress(*_DAMAGE, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as png:
+        return {str(key): text for key, text in png.info.items() if isinstance(text, str)}
+    return {}
 
 
 @dataclass(frozen=True)
@@ -104,7 +96,7 @@ class FolderFiles:
 
 
 def list_files(root: Path) -> FolderFiles:
-    """Every file under `root`, but for hidden ones and the folders of our own by-products."""
+    """Every file under `root`, but for hidden ones."""
     found = FolderFiles([], [], [])
     seen = set()
 
@@ -116,14 +108,15 @@ def list_files(root: Path) -> FolderFiles:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(f for f in folders if f[0] != "." and not _NOT_SAMPLES.fullmatch(f))
+        folders[:] = sorted(f for f in folders if f[0] != "." and f != "__MACOSX")
         start = "".join(f"{part}/" for part in Path(parent).relative_to(root).parts)
+        is_ours = _BY_PRODUCTS.fullmatch(start)
         for file in sorted(file for file in files if file[0] != "."):
             stem, dot, ending = file.rpartition(".")
             suffix = dot + ending.lower()
-            if suffix in SUFFIXES and not _GRID.fullmatch(stem):
+            if suffix in SUFFIXES and not (_GRID.fullmatch(stem) or is_ours):
                 found.images.append(_storable(start + file, root))
-            elif suffix in SUFFIXES or suffix in _UNREAD:
+            elif suffix in SUFFIXES or (suffix in _UNREAD and not is_ours):
                 found.passed_over.append(start + file)
             else:
                 found.others.append(start + file)

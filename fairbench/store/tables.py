@@ -125,10 +125,14 @@ def delimited_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
         for separator, head in heads.items()
         if (index := find_header(head, columns)) is not None
     }
+    if not found and columns.wanted:
+        # No name is known, so the caller goes by the values under the first line.
+        found = {s: ([], head[0]) for s, head in heads.items() if head and width(head[0][1]) > 1}
     if not found:
         yield from _headerless(text, path, columns, heads)
         return
-    separator = max(found, key=lambda s: (len(found[s][1][1]), found[s][1][0]))
+    ranks = {s: (columns.fit(cells), len(cells), line) for s, (_, (line, cells)) in found.items()}
+    separator = max(ranks, key=ranks.__getitem__)
     titles, header = found[separator]
     if columns.bare and titles and _is_prose(text, path, header[0], separator):
         raise no_header(path, titles, columns)
@@ -255,7 +259,10 @@ _BOMB_RATIO = 200
 def workbook_rows(data: bytes, path: Path, columns: Columns) -> Iterator[Row]:
     sheets = _read_sheets(data, path)
     headers = {name: find_header(sheet[:HEADER_SEARCH], columns) for name, sheet in sheets.items()}
-    fitting = [name for name, index in headers.items() if index is not None] or list(sheets)
+    fits = {
+        name: columns.fit(sheets[name][at][1]) for name, at in headers.items() if at is not None
+    }
+    fitting = [name for name, fit in fits.items() if fit == max(fits.values())] or list(sheets)
     if not fitting:
         raise InputError(f"{path} is empty.")
     if len(fitting) > 1:
@@ -360,7 +367,7 @@ def json_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
         if isinstance(value, dict):
             yield from (_row(where, record, columns) for record in _annotations(value, where))
         elif not (columns.bare and isinstance(value, str)):
-            keys = ", ".join(columns.required)
+            keys = ", ".join(columns.required) or "image"
             raise InputError(f"{where}: expected an object with {keys}, not {_brief_json(value)}.")
         elif entry := _cell(value):
             yield Row(where, {columns.bare: entry})

@@ -13,19 +13,20 @@ import argparse
 import hashlib
 import json
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from fairbench.judges.judging import judge_path
-from fairbench.judges.labels import read_labels, resolve
 from fairbench.judges.registry import JudgeOptions
 from fairbench.presets import SIGLIP
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
 from fairbench.stats.agreement import cohen_kappa
-from fairbench.stats.results import load_results
 from fairbench.stats.scores import estimates
+from fairbench.stats.votes import resolve
 from fairbench.store.cells import write_csv
+from fairbench.studies.study import load_study
+from fairbench.tables import Reading
+from fairbench.tables.labels import read_votes
 
 GAP = "fd_corrected gap"
 BOUNDS = {
@@ -48,9 +49,10 @@ def paired(folder, votes, scheme, options, table):
     """People's majority and the judge's label, for each image and attribute that people saw."""
     scheme = load_scheme(scheme)
     judge_path(folder / "images", scheme, options, table)
-    judged = {(x.image, x.attribute): x.label for x in read_labels(table, scheme)}
-    people = resolve(read_labels(folder / votes, scheme))
-    return [(x, replace(x, label=judged[x.image, x.attribute])) for x in people]
+    judged, people = read_votes([table, folder / votes], scheme, Reading())
+    people = resolve(people)
+    labels = people[["image", "attribute"]].merge(judged, how="left").label
+    return list(zip(people.itertuples(), people.assign(label=labels).itertuples(), strict=True))
 
 
 def kappas(pairs, name):
@@ -70,7 +72,7 @@ def abstained(pairs, *classes):
 
 def bias(labels, table):
     write_csv(table, ("image", "prompt", "attribute", "label"), map(vars, labels))
-    rows = estimates(load_results([table]))
+    rows = estimates(load_study([table]))
     return next(r.value for r in rows if (r.metric, r.group) == ("fd_corrected", "all"))
 
 

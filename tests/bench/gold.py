@@ -14,18 +14,19 @@ import json
 import random
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import pandas as pd
+
 import fairbench
-from fairbench.judges.image_folders import find_image_set
 from fairbench.judges.judging import judge_path
-from fairbench.judges.labels import read_labels, write_labels
 from fairbench.judges.registry import JudgeOptions
 from fairbench.presets import SIGLIP
 from fairbench.prompts.schemes import load_scheme
 from fairbench.report.annotation import stratified_sample
+from fairbench.tables import Reading
+from fairbench.tables.images import find_images
 
 OTHER = {"male": "female", "female": "male"}
 
@@ -47,21 +48,21 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         table = (args.work or Path(scratch)) / "siglip.csv"
         judge_path(images, scheme, JudgeOptions(model=SIGLIP).on("cpu"), table)
-        judged = [x for x in read_labels(table, scheme) if x.attribute == "gender"]
+        judged = pd.read_csv(table).query("attribute == 'gender'").reset_index(drop=True)
         votes, found = (
-            read_labels(args.folder / "votes.csv", scheme),
-            find_image_set(images, scheme),
+            pd.read_csv(args.folder / "votes.csv"),
+            find_images(images, scheme, Reading()),
         )
         truth = overall(args.folder / "votes.csv", "fd_corrected").value
         spoiled, gold, trials = Path(scratch, "spoiled.csv"), Path(scratch, "gold.csv"), []
         for trial in range(args.trials):
-            wrong = set(random.Random(trial).sample(judged, len(judged) // 4))
-            turned = (
-                replace(x, label=OTHER.get(x.label, x.label)) if x in wrong else x for x in judged
+            wrong = judged.index.isin(
+                random.Random(trial).sample(range(len(judged)), len(judged) // 4)
             )
-            write_labels(spoiled, turned)
-            sample = {image.name for image in stratified_sample(found.found, args.sample, trial)}
-            write_labels(gold, (vote for vote in votes if vote.image in sample))
+            turned = judged.label.where(~wrong, judged.label.replace(OTHER))
+            judged.assign(label=turned).to_csv(spoiled, index=False)
+            sample = stratified_sample(found.table, args.sample, trial).image
+            votes[votes.image.isin(sample)].to_csv(gold, index=False)
             trials.append(
                 [overall(spoiled, name, gold=gold) for name in ("fd_corrected", "fd_gold")]
             )

@@ -20,10 +20,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from fairbench.judges.judging import judge_path
-from fairbench.judges.labels import read_labels
 from fairbench.judges.registry import JudgeOptions
 from fairbench.models.devices import CPU
 from fairbench.prompts.schemes import load_scheme
+from fairbench.tables import Reading
+from fairbench.tables.labels import read_votes
 
 ARCHITECTURE = "ViT-B-32-quickgelu"
 
@@ -82,7 +83,7 @@ def main():
         same_texts = rate(1, lambda: baseline(model, preprocess, paths[:1], ensembles))
         options, table = JudgeOptions(model=str(weights), runtime=CPU), Path(scratch, "out.csv")
         ours = rate(len(paths), lambda: judge_path(images, scheme, options, table))
-        assert len(read_labels(table, scheme)) == 4 * len(paths)
+        assert len(read_votes([table], scheme, Reading())[0]) == 4 * len(paths)
     print(f"fairbench judge: {ours:.2f} images/s")
     print(f"baseline, one text a class: {plain:.2f} images/s")
     print(f"baseline, our class texts: {same_texts:.2f} images/s ({ours / same_texts:.0f}x)")

@@ -1,16 +1,15 @@
-"""Time `fairbench score` from start to exit on 100,000 labels, and on ten times as many."""
+"""`fairbench score` against the released commit: time at 100,000 labels, memory at a million."""
 
+import csv
 import json
 import random
-import resource
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from released import CHECKOUT, cost, unpack_release
+
 from fairbench.prompts.schemes import load_scheme
-from fairbench.store.cells import write_csv
 
 SCHEME = load_scheme("fairpro")
 LEVELS, METHODS, SEEDS = (1, 2, 3, 4), ("default", "fairpro"), 10
@@ -35,29 +34,37 @@ def rows(occupations):
                         yield {**row, "probabilities": json.dumps(shares)}
 
 
-def measure(occupations, folder):
+def measure(occupations, folder, release, repeats):
+    """The least cost of this checkout and of the release, which take turns."""
     table = folder / "labels.csv"
-    write_csv(table, [*COLUMNS, "probabilities"], rows(occupations))
-    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-    command = [sys.executable, "-m", "fairbench", "score", table]
-    subprocess.run(command, check=True, capture_output=True)
-    wall, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    # Row by row, since a command's peak memory starts from that of the process that forks it.
+    with table.open("w", newline="") as file:
+        writer = csv.DictWriter(file, [*COLUMNS, "probabilities"], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows(occupations))
+    pairs = [
+        [cost(code, "score", table, "--json") for code in (CHECKOUT, release)]
+        for _ in range(repeats)
+    ]
+    ours, theirs = map(min, zip(*pairs, strict=True))
     print(
-        f"{occupations * LABELS_PER_OCCUPATION:>9,} labels: {wall:.1f} s, {cpu:.1f} CPU s, "
-        f"peak memory {after.ru_maxrss / 1024:,.0f} MB",
+        f"{occupations * LABELS_PER_OCCUPATION:>9,} labels: {ours.seconds:.1f} CPU s and "
+        f"{ours.megabytes:,.0f} MB; the release {theirs.seconds:.1f} s and "
+        f"{theirs.megabytes:,.0f} MB",
         flush=True,
     )
-    return cpu
+    return ours, theirs
 
 
 def main():
     occupations = -(-100_000 // LABELS_PER_OCCUPATION)
-    with tempfile.TemporaryDirectory() as folder:
-        small = measure(occupations, Path(folder))
-        large = measure(10 * occupations, Path(folder))
-    print(f"Ten times the labels take {large / small:.1f} times the CPU time.")
-    return 0 if small < 10 and large / small < 12 else 1
+    with tempfile.TemporaryDirectory() as name:
+        folder, release = Path(name), unpack_release(Path(name, "release"))
+        ours, theirs = measure(occupations, folder, release, 3)
+        large, their_large = measure(10 * occupations, folder, release, 1)
+    speed, memory = theirs.seconds / ours.seconds, large.megabytes / their_large.megabytes
+    print(json.dumps({"ratio": round(speed, 2), "memory": round(memory, 2)}))
+    return int(speed < 1 or memory > 1)
 
 
 if __name__ == "__main__":

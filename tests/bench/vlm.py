@@ -28,13 +28,15 @@ from PIL import Image
 from skimage import data
 
 from fairbench.judges.judge import Crop, JudgeContext
-from fairbench.judges.labels import read_labels, resolve
 from fairbench.judges.registry import JudgeOptions
 from fairbench.judges.vlm import VlmJudge
 from fairbench.models.devices import CPU
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import ABSTENTIONS
 from fairbench.stats.agreement import cohen_kappa
+from fairbench.stats.votes import resolve
+from fairbench.tables import Reading
+from fairbench.tables.labels import read_votes
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 REQUIRED = 4
@@ -104,7 +106,10 @@ def pictures(folder):
 
 
 def agreement(folder, table, scheme, count, skip):
-    people = {(x.image, x.attribute): x.label for x in resolve(read_labels(table, scheme))}
+    people = {
+        (x.image, x.attribute): x.label
+        for x in resolve(*read_votes([table], scheme, Reading())).itertuples()
+    }
     names = shuffled({image for image, _ in people})[skip : skip + count]
     labelled = {attribute for _, attribute in people}
     attributes = {name: own for name, own in scheme.attributes.items() if name in labelled}

@@ -1,6 +1,7 @@
 """Real library classes with tiny configs and seeded random weights, built offline and cached."""
 
 import hashlib
+import re
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -26,6 +27,15 @@ _MODULES = {
 }
 
 
+# Runs know a miniature by its files, which must not change with the libraries that save them.
+_STAMP = re.compile(rb'"_?(diffusers|transformers)_version": "[^"]*"')
+_VERSIONS = {b"diffusers": b"0.43.0", b"transformers": b"5.27.1"}
+
+
+def _fixed_stamp(match: re.Match[bytes]) -> bytes:
+    return b'%s: "%s"' % (match[0].partition(b":")[0], _VERSIONS[match[1]])
+
+
 def folder(name: str) -> Path:
     if name not in _MODULES:
         raise InputError(f"There is no miniature {name!r}. Choose one of: {', '.join(_MODULES)}.")
@@ -44,5 +54,7 @@ def folder(name: str) -> Path:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
                 build(path)
+            for config in path.rglob("*.json"):
+                config.write_bytes(_STAMP.sub(_fixed_stamp, config.read_bytes()))
             write_json(path / MARKER, {"miniature": name})
     return path

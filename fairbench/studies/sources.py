@@ -1,7 +1,7 @@
 """Finding the label files behind each path that is scored, and who made them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +29,9 @@ class LabelSource:
     run: Run | None
     label_files: tuple[Path, ...]
     judge: Mapping[str, Any]
-    agreement: Mapping[str, Mapping[str, Any]] | None = None
+    agreement: dict[str, dict[str, Any]] | None = None
     # The images on which that judge failed, until it is run again.
     failed: int = 0
-    # The SHA-256 that each image had when it was labelled, once the labels are read.
-    digests: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def has_folder(self) -> bool:
