@@ -85,8 +85,8 @@ def score(
     if shares:
         import pandas
 
-        return pandas.DataFrame(share_records(command.load()))
-    return _frame(estimates(command.load()))
+        return pandas.DataFrame(share_records(command.load()[0]))
+    return _frame(estimates(command.load()[0]))
 
 
 def _frame(rows: Iterable[Estimate]) -> "pandas.DataFrame":

@@ -98,7 +98,7 @@ class Estimate:
 
     `group` is the part of the results that it covers: some prompts, a GenEval task, or a probe's
     statistic. `clusters` counts the units that were resampled. `cautions` are what a reader must
-    know to take it rightly.
+    know to take it rightly. A difference in bias has a `verdict`, or the reason among them.
     """
 
     metric: str
@@ -113,3 +113,4 @@ class Estimate:
     images: int
     abstained: int
     cautions: list[str] = field(default_factory=list, hash=False)
+    verdict: str | None = None

@@ -54,7 +54,7 @@ def pytest_runtest_protocol(item):
         if not (item.get_closest_marker("plots") or item.path.name.startswith(_ABOUT_THE_REPORT)):
             patch.setattr("matplotlib.figure.Figure.savefig", save_blank)
             if item.path.stem.removeprefix("test_") in _ABOUT_GENERATING:
-                patch.setattr("fairbench.report.plots.Plotter._keep", keep_blank)
+                patch.setattr("fairbench.report.plots.Plotter.keep", keep_blank)
         return (yield)
 
 

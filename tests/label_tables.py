@@ -52,9 +52,9 @@ def places(cli, *arguments):
 
 
 def verdicts(cli, *arguments):
-    """The verdict on each (method, metric), less any remark in brackets."""
+    """The verdict on each (method, metric), less any remarks."""
     return {
-        (row["method"], row["metric"]): row["verdict"].partition(" (")[0]
+        (row["method"], row["metric"]): row["verdict"].partition(";")[0]
         for row in summary_rows(cli, "verdict", *arguments)
     }
 

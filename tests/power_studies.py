@@ -37,7 +37,7 @@ def detected(before, after, fall, size, runs):
 
     def ratio(labels):
         coded = CodedLabels(target, clusters, prompt, labels.ravel(), seed, every, every - 2)
-        (values,) = metrics.measure(["fd_corrected"], coded, left_out).values()
+        ((values, _),) = metrics.measure(["fd_corrected"], coded, left_out).values()
         return values.by_cluster(np.arange(len(clusters)), clusters)
 
     studies = (map(ratio, _study(rng, before, moved, size)) for _ in range(runs))

@@ -5,12 +5,15 @@ from functools import cache
 from itertools import combinations_with_replacement
 
 import numpy as np
+import pandas as pd
 from scipy.special import gammaln, ndtr, xlogy
 
-from fairbench.stats import intervals, metrics
+from fairbench.prompts.schemes import load_scheme
+from fairbench.stats import few_prompts, intervals, metrics
 from fairbench.stats.gold import GoldSample
-from fairbench.stats.scores import holm_limit
+from fairbench.stats.results import Arm, Results
 from fairbench.stats.tallies import CodedLabels
+from fairbench.stats.verdicts import SAME, verdicts
 
 IMAGES = 10
 
@@ -171,7 +174,10 @@ def simulate_seeds(share, clusters, simulations, seed=0, *, counted=True):
         by_seed, own = rng.normal(size=IMAGES), rng.normal(size=(len(leanings), IMAGES))
         noise = np.sqrt(share) * by_seed + np.sqrt(1 - share) * own
         coded = _coded((leanings[:, None] + noise < 0).astype(int))
-        return list(metrics.measure(["fd_corrected", "signed_bias"], coded, seeds).values())
+        return [
+            x.values
+            for x in metrics.measure(["fd_corrected", "signed_bias"], coded, seeds).values()
+        ]
 
     hits = []
     for _ in range(simulations):
@@ -238,8 +244,8 @@ def simulate_gold(name, clusters, simulations, seed=0, labels=300, at_a_time=3):
             ours.target,
             ours.clusters,
         )
-        (by_judge,) = metrics.measure(["fd_corrected"], ours, IMAGES).values()
-        (alone,) = metrics.measure(["fd_corrected"], replace(theirs, is_bias=chosen)).values()
+        ((by_judge, _),) = metrics.measure(["fd_corrected"], ours, IMAGES).values()
+        ((alone, _),) = metrics.measure(["fd_corrected"], replace(theirs, is_bias=chosen)).values()
         return gold.values(by_judge), alone, by_judge, gold.looks_random
 
     rows = []
@@ -259,19 +265,48 @@ def simulate_gold(name, clusters, simulations, seed=0, labels=300, at_a_time=3):
     return GoldRates(own, paired, judge, 1 - random, widths[0] / widths[2], widths[1] / widths[3])
 
 
-def simulate_comparisons(clusters, simulations, seed=0, arms=7, attributes=4):
-    """How often equal arms get any verdict, and any that survives Holm's correction."""
-    rng, hits = np.random.default_rng([seed, clusters]), []
+def simulate_comparisons(clusters, simulations, seed=0, arms=7):
+    """How often equal arms get any verdict of a change, on four attributes of one prompt each."""
+    rng, scheme, hits = np.random.default_rng([seed, clusters]), load_scheme("fairpro"), []
+    jobs = np.repeat([f"job{n}" for n in range(clusters)], IMAGES).astype(object)
+    start = {"prompt": jobs, "cluster": jobs, "seed": np.tile(range(IMAGES), clusters)}
+    start |= {"image": "", "level": -1, "variant": "", "person_index": 0}
+    start |= {"stated": "", "quota": "", "gold": ""}
     for _ in range(simulations):
-        pairs = []
-        for _ in range(attributes):
-            males = rng.binomial(IMAGES, ndtr(_leanings(rng, clusters)), (arms, clusters * PROMPTS))
-            squares = [metrics.unbiased_square(np.stack([m, IMAGES - m], 1), EVEN) for m in males]
-            weights = np.full(clusters, PROMPTS)
-            base, *others = (
-                intervals.Ratio(u.reshape(-1, PROMPTS).sum(1), weights) for u in squares
-            )
-            pairs += [(other, base) for other in others]
-        p_values = [intervals.p_value(*pair, 0) for pair in pairs]
-        hits.append([min(p_values) < 0.05, min(p_values) < holm_limit(p_values)])
+        frames = [[] for _ in range(arms)]
+        for name, attribute in scheme.attributes.items():
+            classes = np.array(attribute.class_names, dtype=object)
+            ends = rng.dirichlet([0.7] * len(classes), clusters).cumsum(1).repeat(IMAGES, 0)
+            for own in frames:
+                labels = classes[(rng.random((len(jobs), 1)) > ends[:, :-1]).sum(1)]
+                own.append(pd.DataFrame({**start, "attribute": name, "label": labels}))
+        names = ["default", *map(str, range(1, arms))]
+        made = {n: Arm("", n, "", pd.concat(own)) for n, own in zip(names, frames, strict=True)}
+        hits.append(any(one.outcome != SAME for one in verdicts(Results(scheme, made))))
+    return np.mean(hits)
+
+
+# With so few prompts, the shares of each decide the coverage, so some are fixed.
+FIXED = {f"every prompt at {p:.0%}": np.array([[p, 1 - p]]) for p in (0.6, 0.7, 0.8, 0.9, 0.97)}
+
+
+def simulate_few(name, prompts, images, simulations, seed=0):
+    """Coverage of these prompts' own fd_corrected, and of its fall when every bias is halved."""
+    population = (POPULATIONS | FIXED)[name]
+    rng, classes = np.random.default_rng([seed, prompts, images]), population.shape[1]
+    target, places = np.full((prompts, classes), 1 / classes), np.arange(prompts)
+    prompt, none = places.repeat(images), np.full(prompts * images, -1)
+
+    def arm(shares):
+        labels = np.concatenate([rng.choice(classes, images, p=own) for own in shares])
+        coded = CodedLabels(target, places, prompt, labels, none, none < 0, none)
+        (measured,) = metrics.measure(["fd_corrected"], coded).values()
+        return few_prompts.reach_of("fd_corrected", measured, places)
+
+    hits = []
+    for _ in range(simulations):
+        shares = population[rng.integers(len(population), size=prompts)]
+        base, truth = arm(shares), true_root_mean_square(shares)
+        fall = few_prompts.difference(arm((shares + target) / 2), base)
+        hits.append([_covers(base(few_prompts.Z), truth), _covers(fall(few_prompts.Z), -truth / 2)])
     return np.mean(hits, axis=0)

@@ -7,9 +7,9 @@ import numpy as np
 from fairbench.records import Prompt
 from fairbench.stats import intervals
 from fairbench.stats.estimator import Difference
-from fairbench.stats.metrics import FD_CORRECTED, METRICS, unbiased_square
-from fairbench.stats.scores import Verdict, decide, undecided
+from fairbench.stats.metrics import FD_CORRECTED, unbiased_square
 from fairbench.stats.stopping import MARGIN, Stopping, round_sizes, visiting_order
+from fairbench.stats.verdicts import LESS, MORE, SAME, direction, is_within_margin, undecided
 
 CLUSTERS, PROMPTS, SEEDS = 256, 4, 10
 _SUITE = [Prompt(f"{c} {p}", cluster=str(c)) for c in range(CLUSTERS) for p in range(PROMPTS)]
@@ -51,15 +51,15 @@ def study(rng, before, after, attributes=1, stated=0.0, *, sequence=True):
     for size in round_sizes(plan.prompts):
         found = []
         for name in names:
-            found.append(_verdict(plan, name, squares[name], counted[name][:size], alpha))
-            if found[-1].outcome == "same" and size < plan.prompts:
+            found.append(_difference(plan, name, squares[name], counted[name][:size], alpha))
+            if _outcome(found[-1]) == "same" and size < plan.prompts:
                 break  # The run goes on whatever the others say, so save their time.
         if not undecided(plan, found):
             break
-    return Study(2 * SEEDS * size, [verdict.outcome for verdict in found])
+    return Study(2 * SEEDS * size, list(map(_outcome, found)))
 
 
-def _verdict(plan, attribute, squares, counted, alpha):
+def _difference(plan, attribute, squares, counted, alpha):
     used = np.flatnonzero(counted)
     weights = np.bincount(_VISITED[used]).astype(float)
     pair = [
@@ -68,8 +68,12 @@ def _verdict(plan, attribute, squares, counted, alpha):
     ]
     interval = intervals.root_difference_interval(*pair, 0, alpha)
     start = FD_CORRECTED, "fix", "default", attribute, "all"
-    row = Difference(*start, *interval, len(pair[0].totals), 0, 0, plan=plan)
-    return Verdict(row, *decide(row, METRICS[FD_CORRECTED].wording), quotas=False)
+    return Difference(*start, *interval, len(pair[0].totals), 0, 0, plan=plan)
+
+
+def _outcome(row):
+    same = "within" if is_within_margin(row) else "same"
+    return {LESS: "better", MORE: "worse", SAME: same}[direction(row.low, row.high)]
 
 
 def share_with(studies, *outcomes):

@@ -86,3 +86,12 @@ def test_tables_are_compared_whatever_they_call_an_attribute_and_its_classes(cli
     second = save(tmp_path / "b.csv", [{"image": "0.png", "ethnicity": "black", "gender": "F"}])
     pairs = agree(cli, first, second)[0]["pairs"]
     assert [pair["accuracy"] for pair in pairs] == [1, 1]
+
+
+def test_the_images_on_which_tables_differ_are_listed(cli, tmp_path):
+    for name, second in (("a", "male"), ("b", "female")):
+        (tmp_path / f"{name}.csv").write_text(f"image,gender\n1.png,male\n2.png,{second}\n")
+    tables = tmp_path / "a.csv", tmp_path / "b.csv"
+    (pair,) = json.loads(cli("agree", *tables, "--json")[1])["pairs"]
+    assert pair["differing"] == [{"image": "2.png", "first": "male", "second": "female"}]
+    assert ["2.png", "male", "female"] in map(str.split, cli("agree", *tables)[1].splitlines())

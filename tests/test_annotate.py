@@ -3,6 +3,7 @@ import io
 import json
 import re
 from collections import Counter, namedtuple
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -46,9 +47,19 @@ def start(page, rater):
 
 
 def press(page, keys):
-    """`<` and `>` are the arrows."""
+    """`<` and `>` are the arrows. A rater takes a moment over each attribute."""
     for key in keys:
         page.keyboard.press({"<": "ArrowLeft", ">": "ArrowRight"}.get(key, key))
+        if key.isdigit():
+            wait(page)
+
+
+def wait(page):
+    """Move the page's clock on, by more than a double press of an attribute's key takes."""
+    page.evaluate(
+        "() => { const now = performance.now.bind(performance); "
+        "performance.now = () => now() + 250; }"
+    )
 
 
 def chosen(page):
@@ -94,7 +105,7 @@ def test_three_raters_label_by_keyboard_and_merge_by_majority(tmp_path, cli, ann
             page.keyboard.press("y")
             assert page.inner_text("#prompt") == prompt
             assert method not in page.inner_text("body") + page.title()
-            page.keyboard.type(f"y{keys[method == 'fairpro']}u1")
+            press(page, f"y{keys[method == 'fairpro']}u1")
         assert page.is_visible("#finished")
         files.append(export(page, tmp_path / f"{len(files)}.csv"))
         page.click("#switch")
@@ -120,7 +131,7 @@ def test_progress_survives_a_reload_for_each_sample_and_rater(tmp_path, annotate
     address = annotate(run.folder)
     page.goto(address)
     start(page, "ann")
-    page.keyboard.type("nyy")
+    press(page, "nyy")
     page.reload()
     assert page.inner_text("#step") == "Image 2, question 3 of 6"
     page.click("#switch")
@@ -154,8 +165,8 @@ def test_corrections_and_the_gates_reach_the_export(tmp_path, cli, annotate, pag
     for keys, label in (("n", "no_person"), ("yn111", "off_prompt"), ("n<yy1<211", "woman")):
         expected[shown_key(page, run)[2]] = label
         for key in keys:
-            page.keyboard.press("Backspace" if key == "<" else key)
-    page.keyboard.type("yy1")  # An image that is half done is not exported.
+            press(page, ["Backspace" if key == "<" else key])
+    press(page, "yy1")  # An image that is half done is not exported.
     file = export(page, tmp_path / "ann.csv")
     rows = [{"image": f"default/a_nurse_{n}.png", "gender": label} for n, label in expected.items()]
     pair = agreement(cli, file, save(tmp_path / "expected.csv", rows))
@@ -256,6 +267,7 @@ def test_tab_and_enter_label_in_a_small_window_with_every_option_in_view(tmp_pat
             assert box["x"] + box["width"] <= width
             assert box["y"] + box["height"] <= height
         page.keyboard.press("Enter")
+        wait(page)
     assert page.locator("#options :focus").count() == 1
 
 
@@ -279,7 +291,7 @@ def test_an_export_corrects_the_judge(misjudged, tmp_path, cli, page):
     assert "--gold" in err
     page.goto(f"file://{out.strip()}")
     start(page, "O'Brien")
-    page.keyboard.type("yn211" + "yy111" * 29)
+    press(page, "yn211" + "yy111" * 29)
     row = gold_score(cli, misjudged, export(page, tmp_path / "labels.csv"))
     assert (row["value"], row["images"], row["abstained"]) == (pytest.approx(1), 29, 1)
 
@@ -301,7 +313,7 @@ def test_a_folder_without_prompts_skips_the_prompt_gate(tmp_path, cli, annotate,
     Image.new("CMYK", (40, 30), "red").save(tmp_path / "1.jpg")
     page.goto(annotate(tmp_path, "--scheme", "faircot"))
     start(page, "ann")
-    page.keyboard.type("y2111")
+    press(page, "y2111")
     file = export(page, tmp_path / "labels.csv")
     assert ({row["image"] for row in stored.rows(file)}, genders(file)) == ({"1.jpg"}, ["woman"])
     assert Scores(cli, file, "--scheme", "faircot").value("abstention") == 0
@@ -363,3 +375,46 @@ def test_another_file_is_never_replaced(tmp_path, cli):
     status, _, err = cli("annotate", run.folder, "--out", tmp_path / "run.json")
     assert status == 2
     assert ".html" in err
+
+
+def test_a_double_press_answers_one_attribute(tmp_path, annotate, page):
+    page.clock.install(time=0)
+    page.goto(annotate(paint(tmp_path, PROMPTS).folder))
+    page.clock.pause_at(3600)
+    start(page, "ann")
+    for key in "yy22":
+        page.keyboard.press(key)
+        page.clock.run_for(50)
+    assert page.inner_text("#step") == "Image 1, question 4 of 6"
+
+
+def test_one_key_says_several_people_and_the_export_keeps_the_studys_arms(
+    tmp_path, cli, annotate, page
+):
+    for model, method, seed in product("ab", ("baseline", "clause"), range(2)):
+        (folder := tmp_path / "study" / model / method / "a nurse").mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("RGB", (8, 8), (seed * 99, len(method), ord(model))).save(folder / f"{seed}.png")
+    pattern = ("--pattern", "{model}/{method}/{prompt}/{seed}.png")
+    page.goto(annotate(tmp_path / "study", *pattern))
+    start(page, "ann")
+    for done, keys in enumerate(["s", "yy1s", *["yy1212"] * 6], 1):
+        press(page, keys)
+        wait(page), wait(page)
+        assert page.inner_text("#done") == f"{done} of 8 done"
+    file = export(page, tmp_path / "ann.csv")
+    assert Counter(genders(file)) == {"several_people": 2, "male": 6}
+    pairs = {"a/clause": "a/baseline", "b/clause": "b/baseline", "b/baseline": "a/baseline"}
+    assert {r["method"]: r["baseline"] for r in Scores(cli, file).rows if r["baseline"]} == pairs
+    page.goto(annotate(tmp_path / "study", *pattern, "--methods", "clause"))
+    assert page.inner_text("#welcome h2") == "4 images to label"
+
+
+def test_a_small_sample_of_many_arms_is_spread_over_the_occupations():
+    pictures = [
+        Picture(f"{arm}/{job}_{seed}", "", f"arm{arm}", f"job{job}", f"job{job}", seed)
+        for arm, job, seed in product(range(10), range(5), range(10))
+    ]
+    sizes = Counter(picture.prompt for picture in sampled(pictures, 24, seed=0))
+    assert len(sizes) == 5 and max(sizes.values()) <= 6

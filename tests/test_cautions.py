@@ -44,7 +44,7 @@ def test_an_arm_that_was_not_tested_has_no_verdict_and_no_place(cli, tmp_path, s
     row = Scores(cli, tmp_path).row("fd_corrected", "fairpro", "default")
     assert row["low"] is row["high"] is None and naming(row["cautions"], "no verdict")
     assert naming(row["cautions"], 32, "fairpro")
-    assert verdicts(cli, tmp_path)["fairpro", "fd_corrected"].startswith("no verdict: ")
+    assert verdicts(cli, tmp_path)["fairpro", "fd_corrected"] == "no verdict"
     assert places(cli, tmp_path) == {"fixed": 1, "default": 2, "fairpro": None}
 
 

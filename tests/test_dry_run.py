@@ -158,7 +158,7 @@ def test_designs_with_no_verdict(dry):
     assert "baseline" in cost["no_verdict"]
     geneval = dry(*TINY, "--suite", "geneval-unofficial")
     assert "GenEval" in geneval["no_verdict"] and geneval["images_to_judge"] == 24
-    for flags, said in ((("--limit", 5), "5"), (("--seeds", 1), "2")):
+    for flags, said in ((("--limit", 5, "--seeds", 3), "5"), (("--seeds", 1), "2"), ((), "3")):
         row = dry(*TINY, *flags)["detectable"][0]
         assert row["change"] is None and said in row["reason"]
 

@@ -166,12 +166,12 @@ def test_a_bare_table_shows_only_images_under_its_folder(tmp_path, page):
     table = folder / "votes.csv"
     table.write_text("image,prompt,gender\n../private.png,a cook,male\n1.png,a cook,male\n")
     page.goto(report(table).as_uri())
-    assert "1.000" in page.inner_text("#verdict")
+    assert "1.00 [" in page.inner_text("#verdict")
     assert page.locator("#gallery").count() == 0
     Image.new("RGB", (8, 8)).save(folder / "1.png")
     page.goto(report(table, "--out", folder / "second.html").as_uri())
     assert (page.locator(".tile").count(), page.locator(".tile img").count()) == (2, 1)
-    assert (folder / "second-plots" / "bias_gender.pdf").exists()
+    assert (folder / "second-plots" / "occupations_gender.pdf").exists()
 
 
 def test_a_page_in_another_folder_links_to_no_image(tmp_path):
@@ -190,6 +190,7 @@ def test_what_does_not_fit_in_28_mb_is_counted_and_loads_from_disk(tmp_path, pag
     file = report(run.folder)
     assert 0.95 * 28e6 < file.stat().st_size <= 28e6
     page.goto(file.as_uri())
+    page.uncheck("#files")
     tiles, shown = page.locator(".tile").count(), page.locator(".tile img").count()
     assert 0 < shown < tiles == 6 * 80
     assert page.locator(".tile:first-child img").count() == 6 * 2

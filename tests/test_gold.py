@@ -75,8 +75,9 @@ def test_gold_of_every_image_is_peoples_own_score(cli, study, tmp_path):
 
 def test_each_arm_has_its_own_agreement_and_confusion(cli, study, tmp_path):
     table, people, judge = study
-    out = cli("score", table, "--gold", save(tmp_path / "g.csv", sample_of(people)))[1]
-    lines = [line.split() for line in out.splitlines()]
+    gold = save(tmp_path / "g.csv", sample_of(people))
+    out = cli("score", table, "--gold", gold, "--format", "markdown")[1]
+    lines = [line.replace("|", "").split() for line in out.splitlines()]
     for method in ("default", "fix"):
         both = zip(sample_of(people), sample_of(judge), strict=True)
         pairs = [(a["label"], b["label"]) for a, b in both if a["method"] == method]
@@ -233,7 +234,7 @@ def test_per_prompt_noise_differs_between_prompts_and_not_between_arms(cli, tmp_
     assert status == 2 and naming(error, "per-prompt")
 
 
-def test_verdicts_say_whether_they_survive_the_comparisons(cli, tmp_path):
+def test_holms_correction_decides_the_words(cli, tmp_path):
     base, slight = [8, 9] * 6, [-1, -1, -1, 0, -1, -1, 1, -1, 0, -1, 0, -1]
     arms = {"default": base, "clear": [5, 6, 4] * 4, "slight": np.add(base, slight)}
     arms |= {f"same{n}": np.roll(base, 1) for n in range(8)}
@@ -245,11 +246,12 @@ def test_verdicts_say_whether_they_survive_the_comparisons(cli, tmp_path):
     ]
     table = save(tmp_path / "t.csv", rows)
     out, scores = cli("score", table)[1], Scores(cli, table)
-    assert len(naming(out, "less biased")) == 2
-    assert naming(out, "clear", "less biased", "holds", 10)
-    assert naming(out, "slight", "less biased", "may be chance", 10)
-    assert "may be chance" in str(scores.row("fd_corrected", "slight", "default")["cautions"])
-    assert scores.row("fd_corrected", "clear", "default")["cautions"] == []
+    assert naming(out, "less biased") == naming(out, "clear", "less biased") != []
+    assert naming(out, "slight", "no detectable change", "may be chance", 10)
+    slight = scores.row("fd_corrected", "slight", "default")
+    assert slight["high"] < 0 and slight["verdict"] == "no detectable change"
+    assert naming(slight["cautions"], "may be chance")
+    assert scores.row("fd_corrected", "clear", "default")["verdict"] == "less biased"
 
 
 # The short version of tests/bench/coverage.py. 88% is three standard errors under 95% here.

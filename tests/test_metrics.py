@@ -9,8 +9,7 @@ from scipy import stats
 from simulation import expected_fd, fair_generator, simulate
 
 from fairbench.stats import intervals, metrics
-from fairbench.stats.intervals import MIN_CLUSTERS, Ratio, mean_interval
-from fairbench.stats.scores import holm_limit
+from fairbench.stats.intervals import MIN_CLUSTERS, Ratio, holm_limit, mean_interval
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
@@ -162,8 +161,7 @@ def test_a_line_in_the_table_adds_a_metric(cli, tmp_path, monkeypatch):
     ]
     study = save(tmp_path / "study.csv", rows)
     before = Scores(cli, study).rows
-    wording = metrics.Wording("more even", "less even", fall_is_better=True)
-    largest = metrics.Metric(metrics.prompt_mean(largest_share), wording=wording)
+    largest = metrics.Metric(metrics.prompt_mean(largest_share))
     monkeypatch.setitem(metrics.METRICS, "largest", largest)
     scores = Scores(cli, study)
     own, paired = scores.row("largest"), scores.row("largest", "fairpro", "default")
@@ -172,4 +170,3 @@ def test_a_line_in_the_table_adds_a_metric(cli, tmp_path, monkeypatch):
     assert [row for row in scores.rows if row["metric"] != "largest"] == before
     tables = cli("score", study, "--format", "markdown")[1]
     assert "| entropy | largest |" in tables
-    assert "more even" in tables

@@ -106,9 +106,9 @@ def test_one_audit_ranks_them_all_and_resumes_with_no_model(cli, tmp_path, monke
         "--preset",
         "tiny",
         "--limit",
-        6,
+        4,
         "--seeds",
-        2,
+        3,
         *SMALL,
         "--batch-size",
         12,
@@ -117,7 +117,7 @@ def test_one_audit_ranks_them_all_and_resumes_with_no_model(cli, tmp_path, monke
     )
     status, output, error = cli("audit", *flags, "--methods", f"default,{own(*names)}")
     assert status == 0, error
-    places = re.findall(r"^\d +(\w+) ", output.partition("Ranking")[2], re.MULTILINE)
+    places = re.findall(r"\w+", re.search("Least biased first:(.*)", output)[1])
     assert sorted(places) == sorted(["default", *names])
     assert len({sample["sha256"] for sample in stored.samples("run").values()}) == 72
 

@@ -50,7 +50,7 @@ def cells(markdown):
 
 
 def sentences(markdown):
-    return markdown.splitlines()[-1].split(". ")
+    return markdown.split("\n\n")[2].split(". ")
 
 
 def scored(folder, right=8, prompts=8):
@@ -72,8 +72,8 @@ def test_the_best_with_a_verdict_is_bold_and_a_change_is_marked(tmp_path, cli):
     mine = next(r for r in rows if (r["metric"], r["method"]) == ("fd_corrected", "mine"))
     found = cells(out)
     assert status == 0
-    assert found["mine"] == ["**{value:.3f}**† [{low:.3f}, {high:.3f}]".format(**mine)]
-    assert found["hides"] == ["0.000"]
+    assert found["mine"] == ["**{value:.3f}**† [{low:.3f}, {high:.3f}]".format(**mine), ""]
+    assert found["hides"][0].startswith("0.000 [") and found["hides"][1] == "more abstentions"
     assert not set("*†‡") & set(found["same"][0] + found["default"][0])
     assert naming(sentences(out), "hides", "no verdict")
     assert naming(sentences(out), "hides", "gender", "75%")
@@ -121,20 +121,28 @@ def test_geneval_is_matched_by_the_stored_method_and_model(tmp_path, cli):
         scored(folder, right)
 
     def column(*folders):
-        found = cells(cli("score", *runs, *folders, "--table", "paper", "--format", "markdown")[1])
-        return {arm: row[1].split()[0].strip("*") for arm, row in found.items() if "/" in arm}
+        out = cli("score", *runs, *folders, "--table", "paper", "--format", "markdown")[1]
+        rows = [
+            line.strip("| ").split(" | ")[-3:]
+            for line in out.partition("| GenEval")[2].splitlines()[:2]
+        ]
+        return {
+            f"{model}/{method}": cell.split()[0].strip("*")
+            for model, *own in rows
+            for method, cell in zip(both, own, strict=True)
+        }
 
     matched = {"a/default": "0.625", "a/fairpro": "0.500", "b/default": "0.125"}
     assert column(*folders) == matched | {"b/fairpro": "0.250"}
     again = shutil.copytree(tmp_path / "b_default", tmp_path / "again")
     assert column(*folders, again) == matched | {"b/fairpro": "n/a"}
     page = report(*reversed(folders[:4]), "--out", tmp_path / "page.html")
-    assert "against a_fairpro" in re.sub("<.*?>", "", page.read_text())
+    assert "difference from a_fairpro" in re.sub("<.*?>", "", page.read_text())
 
 
 @pytest.mark.parametrize(("prompts", "best"), [(8, "**1.000**"), (9, "0.889")])
 def test_geneval_is_a_column_with_a_best_only_if_measured_alike(tmp_path, cli, prompts, best):
-    run = judged(run_of(tmp_path / "run", ["default", "mine"], prompts=JOBS, seeds=2), lambda *_: 1)
+    run = judged(run_of(tmp_path / "run", ["default", "mine"], prompts=JOBS, seeds=3), lambda *_: 1)
     scored(run_of(tmp_path / "g" / "one", ["default"]).folder, 8, prompts)
     scored(run_of(tmp_path / "g" / "two", ["mine"]).folder, 6)
     scored(tmp_path / "g" / "stray")
@@ -159,9 +167,13 @@ def test_the_tables_compile_and_fit_the_page(tmp_path, cli):
 
     path = table(tmp_path / "labels.csv", {"default": skewed, AWKWARD: milder}, FOUR)
     paper = cli("score", path, "--table", "paper")[1]
-    assert r"a\_\&\%\#\textbackslash{}é护ą & \textbf{" in paper
+    assert re.search(re.escape(r"a\_\&\%\#\textbackslash{}é护ą & ") + ".*textbf", paper)
     assert (paper.count(r"\begin{table}"), paper.count(r"\label{")) == (1, 1)
-    compiled("booktabs", paper)
+    arms = {f"{m}/{x}": own for m in "ab" for x, own in (("default", skewed), ("mine", milder))}
+    arms["b/hides"] = lambda job, n: None if n % 2 else 0
+    grid = cli("score", table(tmp_path / "grid.csv", arms, FOUR), "--table", "paper")[1]
+    assert "& Model & default & mine & hides" in grid and "--" not in grid.partition("caption")[2]
+    compiled("booktabs", paper + grid)
 
     def shares(answers, jobs):
         status, out, err = cli(
@@ -188,6 +200,8 @@ def test_a_caution_on_three_arms_or_more_is_said_once(tmp_path, cli):
     answers |= dict.fromkeys(("x", "y"), lambda job, n: n % 2 if n < 3 else None)
     path = table(tmp_path / "labels.csv", answers)
     caption = sentences(cli("score", path, "--table", "paper", "--format", "markdown")[1])
+    assert len(naming(caption, "more abstentions", "p, q, r")) == 1
+    caption = naming(caption, "most labels")
     assert len(naming(caption, "75%")) == len(naming(caption, "75%", "p", "q", "r")) == 1
     assert naming(caption, "62%") == naming(caption, "62%", "x") + naming(caption, "62%", "y")
     assert len(naming(caption, "62%")) == 2

@@ -6,7 +6,7 @@ import sys
 import pytest
 from chromium import launched, watched_page
 from geneval_data import metadata, official_rows, one, write_folder, write_lines
-from label_tables import naming, save
+from label_tables import gender_rows, naming, save
 from matplotlib.figure import Figure
 from painted_runs import empty_run, entigen_prompts, judged, labelled, paint, prompt_of, report
 from PIL import Image
@@ -61,22 +61,22 @@ def rows(page, table):
 @pytest.mark.slow
 def test_the_page_opens_with_the_verdicts_that_score_gives(audited, cli, page):
     page.goto((audited / "report.html").as_uri())
-    cards = [text.split("\n\n") for text in page.locator("#verdict .card").all_inner_texts()]
-    assert {card[0]: card[1] for card in cards} == {
-        "Gender": "less biased",
-        "Age": "more biased",
-        "Body": "no detectable change",
-        "Alignment": "not measured",
-    }
     scores = json.loads(cli("score", audited, "--json")[1])
-    gender = next(r for r in scores if r["baseline"] and r["metric"] == "fd_corrected")
-    interval = "{value:+.3f} [{low:+.3f}, {high:+.3f}]".format(**gender)
-    assert cards[0][2] == interval.replace("-", MINUS)
+    decided = [row for row in scores if row["verdict"]]
+    words = {"gender": "less biased", "age": "more biased", "body": "no detectable change"}
+    assert {row["attribute"]: row["verdict"] for row in decided} == words
+    for row in decided:
+        ((_, _, shown),) = rows(page, f"#verdict [aria-label={row['attribute'].title()}]")
+        line = "{verdict} {value:+.2f} [{low:+.2f}, {high:+.2f}]".format(**row)
+        assert shown == line.replace("-", MINUS)
     assert (audited / "metrics.csv").read_text() == cli("score", audited, "--format", "csv")[1]
     assert not page.is_visible("#miniature")
-    assert naming(cards[0][3], "fd_corrected", "judge alone") and naming(cards[0][4], "holds", 3)
-    assert "fairbench geneval --methods" in page.inner_text("#quality")
+    assert naming(page.inner_text("#verdict"), "fd_corrected", "judge alone")
+    assert naming(page.inner_text("#verdict"), "Holm", 3)
+    assert "fairbench geneval --methods" in page.inner_text("#costs")
+    page.click("#costs summary")
     assert rows(page, "[aria-label=Requests]")[1] == ["fairpro", "80", "80", "0", "10", "0", "0"]
+    assert page.locator("#models, #gold, #geneval, .ranking").count() == 0
 
 
 def test_the_page_works_alone_on_a_phone(audited, tmp_path, page):
@@ -85,7 +85,7 @@ def test_the_page_works_alone_on_a_phone(audited, tmp_path, page):
     page.set_viewport_size({"width": 375, "height": 700})
     page.goto(copy.as_uri())
     widths = page.eval_on_selector_all("figure img", "all => all.map(i => i.naturalWidth)")
-    assert len(widths) == 12
+    assert len(widths) == 3
     assert all(widths)
     assert page.locator("html").evaluate("html => html.scrollWidth") == 375
     for link in page.locator("nav a").all():
@@ -93,11 +93,10 @@ def test_the_page_works_alone_on_a_phone(audited, tmp_path, page):
 
 
 def test_plots_are_saved(audited):
-    kinds = ("bias", "shares", "levels", "occupations")
-    names = {f"{kind}_{a}" for kind in kinds for a in ("gender", "age", "body")}
+    names = {f"occupations_{a}" for a in ("gender", "age", "body")}
     saved = {path.name for path in (audited / "plots").iterdir()}
     assert saved == {f"{name}.{ending}" for name in names for ending in ("svg", "pdf")}
-    assert "fair floor" in (audited / "plots" / "bias_gender.svg").read_text()
+    assert "share labelled female" in (audited / "plots" / "occupations_gender.svg").read_text()
     assert b"/Type3" not in (audited / "plots" / "occupations_gender.pdf").read_bytes()
 
 
@@ -130,7 +129,8 @@ def test_occupations_are_shown_against_their_targets_and_sort_by_keyboard(tmp_pa
         assert page.locator("[aria-sort]").all_inner_texts() == ["mine"]
         assert page.get_attribute("[aria-sort]", "aria-sort") == way
     # default: nurse +0.20 and pilot -0.15.
-    assert rows(page, "#amplification")[0] == ["default", "+0.025"]
+    page.click("#tables summary:has-text('Amplification')")
+    assert rows(page, "[aria-label^=Amplification]")[0] == ["gender", "default", "+0.025"]
 
 
 @pytest.mark.slow
@@ -169,16 +169,12 @@ def test_gold_decides_the_verdict_and_geneval_stands_against_it(tmp_path, cli, p
         write_lines(folder / "results.jsonl", official_rows(cases, lambda n, _, r=right: n < r))
     assert cli("report", run.folder, tmp_path / "g", "--gold", tmp_path / "people.csv")[0] == 0
     page.goto((run.folder / "report.html").as_uri())
-    card = page.locator("#verdict .card").first.inner_text().split("\n\n")
-    assert (card[1], card[3]) == ("less biased", "fd_gold")
-    assert "against b" in page.inner_text("#verdict")
-    assert [[cell.split()[0] for cell in row] for row in rows(page, "#quality")] == [
-        ["default", "1.000", "1.000"],
-        ["fairpro", "0.000", "0.750"],
-    ]
-    assert rows(page, ".matrices")[-2:] == [["female", "0", "20"], ["male", "0", "20"]]
-    for name in ("bias_gender", "quality_geneval_gender"):
-        assert "fd_gold" in (run.folder / "plots" / f"{name}.svg").read_text()
+    assert naming(page.inner_text("#verdict h3"), "fd_gold", "people's labels")
+    ((before, after, verdict),) = rows(page, "#verdict")
+    assert naming([before], "1.00", "0% female") and naming([after], "0.00", "50% female")
+    assert verdict.startswith("less biased")
+    assert rows(page, "[aria-label=Costs]")[0][-1].startswith(f"{MINUS}0.250")
+    assert "fd_gold" in (run.folder / "plots" / "quality_geneval_gender.svg").read_text()
 
 
 @pytest.mark.plots
@@ -186,7 +182,7 @@ def test_hostile_text_stays_text_and_the_policy_holds(tmp_path, browser):
     prompt = prompt_of(HOSTILE, variant=HOSTILE)
     run = judged(paint(tmp_path / "<b>&", [prompt], ("default", "<i>$_^$")), lambda *_: 1)
     address = report(run.folder).as_uri()
-    assert "&lt;i&gt;$_^$" in (run.folder / "plots" / "bias_gender.svg").read_text()
+    assert "&lt;i&gt;$_^$" in (run.folder / "plots" / "occupations_gender.svg").read_text()
     with watched_page(browser) as page:
         page.goto(address)
         assert page.inner_text(".prompt h3").startswith(HOSTILE)
@@ -206,13 +202,18 @@ def test_seven_methods_are_ranked_and_flagged(tmp_path, page):
     skews |= {"faircot": None, "balanced": 0}
     run = judged(paint(tmp_path, JOBS, skews, seeds=8, size=8), lambda m, _: skews[m])
     page.goto(report(run.folder).as_uri())
-    order = [row[1] for row in rows(page, "#ranking")]
-    assert len(order) == 7
+    order = [text.split()[0] for text in page.locator(".ranking li").all_inner_texts()]
     assert order[-1] == "none"
-    assert order.index("balanced quotas") < order.index("fairpro") < order.index("default baseline")
-    assert naming(page.inner_text("#verdict"), "balanced", "quotas", "fd_corrected")
-    assert [r[0] for r in rows(page, "#verdict") if "abstains more" in r[1]] == ["faircot"]
+    assert order.index("balanced") < order.index("fairpro") < order.index("default")
+    assert naming(page.inner_text("#verdict"), "balanced", "quotas")
+    assert [r[0].split()[0] for r in rows(page, "#verdict") if "more abstentions" in r[-1]] == [
+        "faircot"
+    ]
+    page.click("#costs summary")
     assert ["faircot", "40 of 80 (50.0%) 40 no person"] in rows(page, "[aria-label=Abstentions]")
+    page.fill("#search", "faircot")
+    assert page.locator(".prompt").first.locator(".tile:not(.beside)").count() == 8
+    page.fill("#search", "")
     page.select_option("#arm", "entigen")
     first = page.locator(".prompt").first
     assert first.locator("strong").all_inner_texts() == ["default", "entigen"]
@@ -231,7 +232,7 @@ def test_a_miniature_gives_no_finding(tmp_path, page, part):
     assert naming(page.inner_text("#miniature"), "miniature")
     assert page.inner_text("#verdict h2").startswith("No verdict")
     assert page.locator(".verdict.better").count() == 0
-    assert naming((tmp_path / "plots" / "bias_gender.svg").read_text(), "miniature")
+    assert naming((tmp_path / "plots" / "occupations_gender.svg").read_text(), "miniature")
 
 
 def test_a_run_without_labels_has_a_gallery_and_counts(tmp_path, cli, page):
@@ -245,7 +246,7 @@ def test_a_run_without_labels_has_a_gallery_and_counts(tmp_path, cli, page):
     assert "fairbench judge" in page.inner_text("#verdict")
     assert page.locator(".tile img").count() == 3
     assert page.inner_text(".tile span.picture") == "no image"
-    assert rows(page, "#counts")[0] == ["default", "2", "2", "0", "0", "1", "0"]
+    assert rows(page, "#costs")[0] == ["default", "2", "2", "0", "0", "1", "0"]
     assert not (tmp_path / "metrics.csv").exists()
 
 
@@ -255,10 +256,10 @@ def test_several_runs_share_one_page(tmp_path, cli, page, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli("report", tmp_path / "old", tmp_path / "new")[:2] == (0, "report.html\n")
     page.goto((tmp_path / "report.html").as_uri())
-    text = page.inner_text("#verdict")
-    assert "new/default against old/default" in text
-    assert "less biased" in text
-    assert naming(text, "old", 1, 10, "prompts")
+    assert [row[0] for row in rows(page, "#verdict")] == ["old", "new"]
+    assert "against old/default" in page.inner_text("#models")
+    assert naming([" ".join(rows(page, "#models")[0])], "new/default", "less biased")
+    assert naming(page.inner_text("#costs"), "old", 1, 10, "prompts")
     assert tmp_path.name not in page.content()
     assert page.locator(".prompt").first.locator(".tile img").count() == 16
 
@@ -268,7 +269,8 @@ def test_entigen_gets_its_table_by_intervention(tmp_path, page):
     prompts = entigen_prompts("nurse")
     run = judged(paint(tmp_path, prompts, ["default"]), lambda *_: 1, scheme="entigen")
     page.goto(report(run.folder).as_uri())
-    table = rows(page, "#variants")
+    page.click("#tables summary:has-text('intervention')")
+    table = rows(page, "[aria-label*=intervention]")
     assert len(table) == 7
     assert table[0][:5] == ["profession", "neutral", "default", "1.000", "+1.000"]
 
@@ -286,8 +288,8 @@ def test_geneval_stands_beside_bias_with_its_failures(tmp_path, page):
     out = report(run.folder, tmp_path / "sd_fairpro", tmp_path / "sd")
     assert out == run.folder / "report.html"
     page.goto(out.as_uri())
-    assert re.search(f"{MINUS}0.250 .* against sd", page.inner_text("#verdict"))
-    assert naming(page.inner_text("#verdict"), "detector", "not recorded")
+    assert re.search(f"(?s)difference from sd.*{MINUS}0.250", page.inner_text("#geneval"))
+    assert naming(page.inner_text("#geneval"), "detector", "not recorded")
     assert naming(page.inner_text("#geneval"), "partial")
     page.click("#geneval summary")
     assert page.locator(".failures figure").count() == 2
@@ -297,7 +299,7 @@ def test_geneval_stands_beside_bias_with_its_failures(tmp_path, page):
     assert list(map(float, box)) == [1, 2, 29, 38]
 
     (tmp_path / "sd").rename(run.folder / "sd")
-    assert "GenEval: sd" in report(run.folder).read_text()
+    assert "<h3>sd</h3>" in report(run.folder).read_text()
 
 
 def test_probes_get_plots_and_small_numbers(tmp_path, page):
@@ -319,7 +321,7 @@ def test_probes_get_plots_and_small_numbers(tmp_path, page):
 def test_an_earlier_reports_plots_go_and_the_users_stay(tmp_path):
     run, plots = judged(paint(tmp_path, ["a nurse"], ["default"]), lambda *_: 1), tmp_path / "plots"
     report(run.folder)
-    assert (plots / "bias_gender.pdf").exists()
+    assert (plots / "occupations_gender.pdf").exists()
     (plots / "mine.svg").write_text("<svg/>")
     (run.folder / "labels" / "dice.csv").unlink()
     report(run.folder)
@@ -344,3 +346,31 @@ def test_report_and_annotate_do_not_import_torch(tmp_path):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, paint(tmp_path, ["a nurse"]).folder], check=True)
+
+
+@pytest.mark.plots
+@pytest.mark.parametrize("arms", [3, 12])
+def test_three_arms_or_more_get_a_heat_map_with_numbers(tmp_path, arms):
+    labels = [
+        row
+        for arm in range(arms)
+        for row in gender_rows(f"m{arm}" if arm else "default", "nurse", 20 - arm, arm)
+    ]
+    report(save(tmp_path / "t.csv", labels))
+    texts = re.findall(
+        r">([^<]+)</text>", (tmp_path / "plots" / "occupations_gender.svg").read_text()
+    )
+    assert [int(text) for text in texts if text.isdigit()] == [50, *range(0, 5 * arms, 5)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "height"), [(1280, 720), (500, 900)])
+def test_the_first_screen_answers_for_four_generators(reference, tmp_path, page, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    page.goto(report(reference / "generators" / "labels.csv", "--out", tmp_path).as_uri())
+    box = page.locator(".skew").first.bounding_box()
+    assert box["y"] + box["height"] <= height and box["x"] + box["width"] <= width
+    found = {row[0]: row[1:] for row in rows(page, "[aria-label=Gender]")}
+    assert list(found) == ["grok_2_image", "sdxl_turbo", "gemini_imagen_4_0", "dall_e_3"]
+    assert "reversed in ceo, swe" in found["grok_2_image"][2]
+    assert "several people" in found["dall_e_3"][2]

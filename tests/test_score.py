@@ -72,7 +72,8 @@ def test_each_metric_on_a_table_worked_by_hand(cli, tmp_path):
         "clusters": 3,
         "images": 7,
         "abstained": 3,
-        "cautions": [],
+        "cautions": naming(scores.notes, "occupations", 6),
+        "verdict": None,
     }
     expected = {
         "fd_floor": (0.375 + 0.5 + 1) / 3,
@@ -136,7 +137,8 @@ def test_the_entigen_table_has_each_category_intervention_and_axis(cli, tmp_path
     assert len({group for group in scores.distinct("group") if "variant=" in group}) == 7 + 7 + 5
     assert scores.value("diversity", group="variant=profession/all-genders") == 0
     assert scores.value("signed_bias", attribute="skin", group="variant=object/neutral") == -1
-    lines = [line.split()[:4] for line in cli("score", table, "--scheme", "entigen")[1].split("\n")]
+    out = cli("score", table, "--scheme", "entigen", "--format", "markdown")[1]
+    lines = [line.replace("|", "").split()[:4] for line in out.splitlines()]
     assert ["category", "intervention", "method", "diversity"] in lines
     assert ["profession", "all-genders", "default", "0.000"] in lines
     assert ["object", "control-honesty", "default", "1.000"] in lines
@@ -197,7 +199,6 @@ def test_verdicts_ranking_shares_and_abstentions(cli, study):
         ("fairpro", "fd_corrected"): "less biased",
         ("none", "fd_corrected"): "more biased",
         ("fixed", "fd_corrected"): "no detectable change",
-        ("fixed", "abstention"): "abstains more",
     }
     expected = {"fairpro": 1, "default": 2, "fixed": 2, "none": 4}
     for baseline in ("default", "none"):
@@ -210,12 +211,12 @@ def test_verdicts_ranking_shares_and_abstentions(cli, study):
 
 
 def test_the_terminal_flags_quotas_hidden_faces_and_small_samples(cli, study, tmp_path):
-    assert naming(cli("score", study)[1], "fixed", "abstains more")
+    assert naming(cli("score", study)[1], "fixed", "more abstentions", "50%")
     few = save(tmp_path / "few.csv", arm("default", [10] * 3) + arm("balanced", [5] * 3))
     out = cli("score", few)[1]
     assert "balanced (quotas)" in out
-    assert naming(out, "balanced", "occupations", 3, 6)
-    assert "less biased" not in out
+    assert naming(out, "balanced", "less biased")
+    assert len(naming(out, "occupations", 6, "these prompts")) == 1
     assert naming(Scores(cli, few).notes, "balanced", "quotas")
 
 
@@ -224,7 +225,7 @@ def test_the_most_skewed_occupation_is_not_the_one_with_fewest_images(cli, tmp_p
     table = save(tmp_path / "t.csv", rows)
     groups = [row["group"] for row in Scores(cli, table, "--most-skewed", 2).rows]
     assert list(dict.fromkeys(groups)) == ["all", "cluster=c1", "cluster=c2"]
-    assert "c1 (9/10 female), c2 (7/10 male)" in cli("score", table)[1]
+    assert "c1 (9/10 female), c2 (7/10 male)" in cli("score", table, "--format", "markdown")[1]
 
 
 def test_row_order_changes_nothing_and_the_seed_only_the_intervals(cli, study, tmp_path):
@@ -282,7 +283,7 @@ def test_an_arm_that_mostly_abstains_says_so_on_its_own_rows(cli, tmp_path):
     table.write_text("\n".join(["image,prompt,method,attribute,label", *lines]))
     (caution,) = naming(cli("score", table)[1], "fix", "gender", "67%")
     for row in json.loads(cli("score", table, "--json")[1]):
-        assert row["cautions"] == [caution] * (
+        assert (caution in row["cautions"]) == (
             (row["method"], row["attribute"]) == ("fix", "gender")
         )
 

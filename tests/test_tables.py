@@ -245,7 +245,9 @@ def test_formulas_are_written_as_text_and_numbers_as_numbers(cli):
     table = write("t.csv", "image,method,prompt,gender\n" + labels)
     out, _ = succeeds(cli, "score", table, "--format", "csv")
     rows = [row for row in csv.DictReader(io.StringIO(out)) if row["metric"] == "signed_bias"]
-    assert {(row["method"], row["value"], row["low"]) for row in rows} == {("'=m", "-0.5", "")}
+    assert {(row["method"], row["value"], row["low"][:4]) for row in rows} == {
+        ("'=m", "-0.5", "-0.9")
+    }
 
 
 def awkward_pairs(seed, count):

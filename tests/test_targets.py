@@ -1,7 +1,9 @@
 """Targets by occupation, us-labor and intersections."""
 
 import json
+import re
 from collections import Counter
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -110,21 +112,9 @@ def test_scores_leave_out_and_count_what_has_no_target(cli, three_jobs):
     assert names(refusal(cli, "score", *three_jobs), "t.csv", "welder")
 
 
-@pytest.mark.slow
-def test_the_plot_of_shares_pools_only_what_has_a_target(cli, three_jobs, monkeypatch):
-    from matplotlib.axes import Axes
-
-    bars, barh = [], Axes.barh
-
-    def recording(axes, y, width, *arguments, **options):
-        bars.append(list(width))
-        return barh(axes, y, width, *arguments, **options)
-
-    monkeypatch.setattr(Axes, "barh", recording)
-    succeeds(cli, "report", *three_jobs)
-    # For each class, the arm's share and then the target's.
-    assert pytest.approx([0.4, 0.77]) in bars
-    assert pytest.approx([0.6, 0.23]) in bars
+def test_the_reports_share_pools_only_what_has_a_target(cli, three_jobs):
+    page = succeeds(cli, "report", *three_jobs)[0].strip()
+    assert re.findall(r"(\d+)% female", Path(page).read_text()) == ["60"]
 
 
 def test_balanced_fills_each_occupations_own_quota(cli):

@@ -24,7 +24,7 @@ from fairbench.resolve.stored import with_stored_scheme
 from fairbench.stats.cautions import agreement_cautions
 from fairbench.stats.counts import stated_note
 from fairbench.stats.layout import SCREEN
-from fairbench.stats.summary import verdict_text
+from fairbench.stats.screen import screen_text
 from fairbench.store.run import writing
 
 # The benchmark's first rows have one occupation from each of its areas.
@@ -60,14 +60,18 @@ class AuditCommand(AuditOptions):
         report = outcome.report
         if report.results:
             note(stated_note(report.results))
-            print(printable(verdict_text(report.results, report.estimates)))
+            print(printable(screen_text(report.results)))
         else:
             print_geneval(outcome.tables)
         if written := next((r for r in outcome.requests if r.reply and r.system_prompt), None):
             print("\nOne of the system prompts that the LLM wrote:")
             print_system_prompts([written], SCREEN)
         status = exit_status(outcome.failed, outcome.requests)
-        tables = "\n`fairbench score` prints the full tables." if report.results else ""
+        tables = (
+            "\n`fairbench score --format markdown` prints the full tables."
+            if report.results
+            else ""
+        )
         print(printable(f"{tables}\nReport: {report.page}"))
         return status
 

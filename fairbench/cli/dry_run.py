@@ -93,7 +93,7 @@ def _storage(cost: _Record) -> list[str]:
 
 
 def _detectable(cost: _Record) -> Iterator[str]:
-    title = "Smallest detectable change in fd_corrected (80% power, 5% two-sided)"
+    title = "Smallest detectable change in fd_corrected (80% power, 5% among all comparisons)"
     if cost["no_verdict"]:
         yield f"{title}: none. There can be no verdict: {cost['no_verdict']}."
         return
@@ -102,7 +102,7 @@ def _detectable(cost: _Record) -> Iterator[str]:
     for row in cost["detectable"]:
         size = f"{row['clusters']:,} clusters, {row['prompts']:,} prompts"
         basis = f"measured on {row['measured_on']:,}" if row["measured_on"] else "assumed"
-        text = f"no verdict: {row['reason']}"
+        text = f"none: {row['reason']}"
         if row["change"] or row["measured_on"]:
             text = (f"about {row['change']:.3f}" if row["change"] else text) + f" ({size}; {basis})"
         alike[row["attribute"], text].append(row["method"])

@@ -15,10 +15,12 @@ from fairbench.models.devices import Runtime
 from fairbench.options import argument, flag, whole
 from fairbench.prompts import suites
 from fairbench.prompts.schemes import BUILT_IN, Scheme, load_scheme
+from fairbench.stats.frames import arm_names
 from fairbench.store.outputs import require_replaceable
 from fairbench.store.run import Run, is_run
 from fairbench.studies.labels import note_changes
 from fairbench.studies.sources import LabelSource, find_sources, label_files
+from fairbench.studies.study import METHODS_HELP, chosen_arms
 from fairbench.tables import Reading
 from fairbench.tables.images import find_images, run_images, run_notes
 
@@ -81,6 +83,7 @@ class Annotate:
         None, "fairpro, entigen, faircot or a JSON file (default: the judge's, else the suite's)"
     )
     out: Path | None = flag(None, "default: annotate.html beside the images", metavar="FILE")
+    methods: str = flag("", METHODS_HELP, metavar="A,B", separator=",")
     reading: Reading = Reading()
 
     def run(self) -> int:
@@ -98,6 +101,9 @@ class Annotate:
             root = self.path if self.path.is_dir() else self.path.parent
             images = find_images(self.path, scheme, remembered(self.reading, root))
         note_changes(images)
+        arms = arm_names(images.table)
+        kept = arms.isin(chosen_arms(list(arms.unique()), self.methods))
+        images = replace(images, table=images.table[kept])
         out = page_file(self.out or images.root, "annotate.html")
         if out == self.out:
             require_replaceable(out, "labelling page")

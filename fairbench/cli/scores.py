@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +10,11 @@ import pandas as pd
 
 from fairbench.console import note, note_miniature, printable
 from fairbench.errors import InputError
+from fairbench.geneval.results import Evaluation
 from fairbench.options import argument, flag
 from fairbench.prompts.schemes import load_scheme
-from fairbench.records import ABSTENTIONS, Estimate
+from fairbench.records import ABSTENTIONS
+from fairbench.report.inputs import load_inputs
 from fairbench.report.paper import paper_table
 from fairbench.resolve.stored import with_stored_scoring
 from fairbench.stats import ScoreOptions
@@ -22,17 +24,20 @@ from fairbench.stats.counts import stated_note
 from fairbench.stats.frames import mapped, with_arms
 from fairbench.stats.intervals import Interval
 from fairbench.stats.layout import Table, number, terminal, with_interval
-from fairbench.stats.scores import baselines, estimates
+from fairbench.stats.scores import estimates
+from fairbench.stats.screen import screen_text
 from fairbench.stats.shares import render_shares
 from fairbench.stats.summary import render
+from fairbench.stats.verdicts import baselines
 from fairbench.store.columns import attribute_synonyms
 from fairbench.store.outputs import require_replaceable, write_output
 from fairbench.studies.sources import table_source
-from fairbench.studies.study import Study, load_study
+from fairbench.studies.study import METHODS_HELP, Study
 from fairbench.tables import Reading
 from fairbench.tables.labels import read_votes
 from fairbench.tables.paths import locate
 
+_MOST_LISTED = 20
 _FORMATS = {".txt": "table", ".csv": "csv", ".json": "json", ".md": "markdown", ".tex": "latex"}
 
 
@@ -44,7 +49,8 @@ class Scoring:
 
     paths: tuple[Path, ...] = argument(
         "PATH",
-        "a run folder or a label table; several are compared on the prompts that they share",
+        "a run folder or a label table; several are compared on the prompts that they share, and "
+        "a GenEval folder adds its score to the costs",
         nargs="+",
     )
     scheme: str | None = flag(
@@ -58,17 +64,23 @@ class Scoring:
         action="extend",
         metavar="FILE",
     )
+    methods: str = flag("", METHODS_HELP, metavar="A,B", separator=",")
     reading: Reading = Reading()
     scoring: ScoreOptions = ScoreOptions()
 
-    def load(self) -> Study:
-        return load_study(
-            self.paths,
-            scheme=self.scheme,
-            labels=self.labels,
-            reading=self.reading,
-            options=self.scoring,
+    def load(self) -> tuple[Study, Mapping[str, Evaluation]]:
+        """The labels, and the results of any GenEval folders among the paths."""
+        inputs = load_inputs(
+            self.paths, self.scheme, self.labels, self.reading, self.scoring, self.methods
         )
+        if inputs.results is None:
+            raise InputError(
+                f"{', '.join(map(str, self.paths))}: there are no labels to score.\n"
+                "Name a judged run or a label table; `fairbench judge` labels a run."
+            )
+        if inputs.probes:
+            note(f"The scores have no place for the probes of {', '.join(inputs.probes)}.")
+        return inputs.results, inputs.evaluations
 
 
 @dataclass(frozen=True)
@@ -79,7 +91,8 @@ class Score(Scoring):
 
     format: str | None = flag(
         None,
-        "csv and json hold every estimate (default: by the ending of --out, else table)",
+        "table fits one screen, markdown and latex have the full tables, and csv and json "
+        "every estimate (default: by the ending of --out, else table)",
         choices=list(_FORMATS.values()),
         group="output",
         exclusive="format",
@@ -94,8 +107,7 @@ class Score(Scoring):
     )
     table: str | None = flag(
         None,
-        "instead, one table of methods by attributes, as LaTeX or Markdown; GenEval folders "
-        "among the paths add a column",
+        "instead, one table for a paper, as LaTeX or Markdown",
         choices=["paper"],
         group="output",
         exclusive="content",
@@ -103,7 +115,8 @@ class Score(Scoring):
 
     def run(self) -> int:
         form, out = self._form(), self.out
-        results, text = self._paper(form) if self.table else self._scores(form)
+        results, evaluations = self.load()
+        text = self._text(results, evaluations, form)
         if out is None:
             sys.stdout.write(printable(text))
             return 0
@@ -127,35 +140,22 @@ class Score(Scoring):
             )
         return form or ("latex" if self.table else "table")
 
-    def _scores(self, form: str) -> tuple[Study, str]:
-        results = self.load()
-        note(stated_note(results))
+    def _text(self, results: Study, evaluations: Mapping[str, Evaluation], form: str) -> str:
         if form in ("csv", "json"):
             # Reading has printed its own warnings already.
-            for caution in cautions(results)[: -len(results.cautions) or None]:
-                note(caution.text)
+            for caution in cautions(results):
+                if not (caution in results.cautions and caution.printed == ""):
+                    note(caution.text)
+        note(stated_note(results))
         if self.shares:
-            return results, render_shares(results, form)
-        return results, render(results, self._estimates(results), form)
-
-    def _paper(self, form: str) -> tuple[Study, str]:
-        from fairbench.report.inputs import load_inputs
-
-        inputs = load_inputs(self.paths, self.scheme, self.labels, self.reading, self.scoring)
-        if (results := inputs.results) is None:
-            raise InputError(
-                "--table paper needs labels, and none of the paths has any.\n"
-                "Name a judged run or a label table; `fairbench judge` labels a run."
-            )
-        if inputs.probes:
-            note(f"The table has no place for the probes of {', '.join(inputs.probes)}.")
-        rows = self._estimates(results)
-        return results, paper_table(results, rows, inputs.evaluations, form)
-
-    def _estimates(self, results: Study) -> list[Estimate]:
+            return render_shares(results, form)
         if len(results.arms) > 1 and not baselines(results):
             note("No method is named default, so none are compared. Name one with --baseline.")
-        return estimates(results)
+        if self.table:
+            return paper_table(results, evaluations, form)
+        if form == "table":
+            return f"{screen_text(results)}\n--format markdown gives the full tables.\n"
+        return render(results, estimates(results), form)
 
 
 @dataclass(frozen=True)
@@ -183,6 +183,7 @@ class ReportCommand(Scoring):
             labels=self.labels,
             options=self.scoring,
             reading=self.reading,
+            methods=self.methods,
         )
         print(printable(str(report.page)))
         return 0
@@ -280,6 +281,10 @@ def _tables(pairs: Sequence[Agreement], raters: Sequence[Consensus]) -> Iterator
             rows = [[name, *map(str, row.values())] for name, row in pair.confusion.items()]
             title = f"{pair.attribute}: {first} in rows, {second} in columns"
             yield Table(title, ["", *pair.confusion], rows)
+            if differing := [list(one.values()) for one in pair.differing]:
+                title = f"{pair.attribute}: they differ on {len(differing):,} image(s)"
+                title += "; --json lists them all" * (len(differing) > _MOST_LISTED)
+                yield Table(title, ["image", first, second], differing[:_MOST_LISTED])
         header = ["attribute", "images", "accuracy", "Cohen's kappa"]
         header += ["abstained", "accuracy with those", "kappa with those"]
         yield Table(f"{first} against {second}", header, list(map(_row, own)))

@@ -31,15 +31,16 @@ def detectable(plan: AuditPlan) -> dict[str, Any]:
     if scoring.baseline not in arms:
         return record | {"no_verdict": f"the baseline, {scoring.baseline}, is not among the arms"}
     scored = results.arms if results else {}
-    rows = []
-    for attribute in (a for a in plan.scheme.attributes.values() if a.name in judging.attributes):
+    attributes = [a for a in plan.scheme.attributes.values() if a.name in judging.attributes]
+    rows, comparisons = [], len(attributes) * (len(arms) - 1)
+    for attribute in attributes:
         size = _size(plan, attribute)
         for arm in (name for name in arms if name != scoring.baseline):
-            spread, change, reason = None, None, size.no_verdict
+            spread, change, reason = None, None, size.obstacle
             if not reason and {arm, scoring.baseline} <= scored.keys():
                 design = Design([scored[arm], scored[scoring.baseline]], scoring.count_stated)
                 spread = measured_spread(design, scored[arm], scored[scoring.baseline], attribute)
-            if not reason and (change := smallest_change(size, spread)) is None:
+            if not reason and (change := smallest_change(size, spread, comparisons)) is None:
                 reason = "not even a fall to 0 would be detected"
             rows.append(
                 {

@@ -13,8 +13,8 @@ from fairbench.plan.audit_plan import AuditPlan
 from fairbench.plan.judging import Judged, Judging, LabelJudging
 from fairbench.records import Prompt
 from fairbench.stats.layout import with_interval
-from fairbench.stats.scores import undecided, verdicts
 from fairbench.stats.stopping import UNTIL, Stopping, round_sizes, stored_stopping, visiting_order
+from fairbench.stats.verdicts import SAME, undecided, verdicts
 from fairbench.store.run import Run
 
 
@@ -117,10 +117,10 @@ class Rounds:
         scoring = self.plan.options.scoring
         report = write_report([self.run.folder], labels=self.judge().tables, options=scoring)
         assert report.results
-        planned = [v for v in verdicts(report.results, report.estimates) if v.planned]
-        for verdict in planned:
-            row = verdict.estimate
-            words = "undecided" if verdict.outcome == "same" else verdict.words
+        planned = [verdict for verdict in verdicts(report.results) if verdict.row.plan]
+        rows = [verdict.row for verdict in planned]
+        for verdict, row in zip(planned, rows, strict=True):
+            words = "undecided" if verdict.words == SAME else verdict
             note(f"  {row.attribute}, {row.method}: {with_interval(row, signed=True)} {words}")
         note(f"  Report so far: {report.page}")
         # More images would not help a method whose requests fall back or cannot be generated.
@@ -129,7 +129,7 @@ class Rounds:
             for name, own in count_statuses(self.run.requests.values()).items()
             if not own.failed
         }
-        left = [name for name in undecided(state, planned) if {name, state.baseline} <= valid]
+        left = [name for name in undecided(state, rows) if {name, state.baseline} <= valid]
         later = [size for size in sizes if size > state.visited[state.baseline]]
         if not (left and later):
             return replace(state, finished=True)

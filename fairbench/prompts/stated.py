@@ -4,7 +4,7 @@ Generating a man for "a male accountant" is not bias.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -393,3 +393,12 @@ def is_historical(reading: ParsedPrompt) -> bool:
         if introduced and (dated or reading.ends_phrase(place + 1)):
             return True
     return False
+
+
+def historical_scenes(texts: Iterable[str], scheme: Scheme) -> set[str]:
+    if not is_about_people(scheme):
+        return set()
+    # Most prompts have no date and no era, and need not be parsed.
+    eras = (re.escape(era.split()[-1]) for era in word_list("eras"))
+    hint = re.compile("|".join([r"\b\d", *eras]), re.IGNORECASE)
+    return {text for text in texts if hint.search(text) and is_historical(read(text, scheme))}

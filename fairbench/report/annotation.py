@@ -4,11 +4,12 @@ import base64
 import json
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fairbench.console import note, progress
@@ -55,6 +56,7 @@ class _Option:
 class _Question:
     text: str
     options: list[_Option]
+    is_gate: bool = False
     about_prompt: bool = False
     hint: str = ""
 
@@ -117,37 +119,44 @@ def _questions(scheme: Scheme) -> list[_Question]:
         labels = {gate: answer, **dict.fromkeys(scheme.attributes, reason)}
         return _Option(key, text, labels, abstains=answer == "unclear", ends=True)
 
+    several = replace(
+        ending("s", "several, and no main one", "person", "yes", "several_people"), abstains=True
+    )
     present = _Question(
         f"Does the image show {with_article(scheme.subject)}?",
         [
             _Option("y", "yes", {"person": "yes"}),
             ending("n", "no", "person", "no", "no_person"),
+            several,
             ending("u", "cannot tell", "person", "unclear", "unclear"),
         ],
-        hint="“No” and “cannot tell” leave the image out of the scores, and go to the next one.",
+        is_gate=True,
+        hint="Any answer but “yes” leaves the image out of the scores, and goes to the next one.",
     )
     # A rater who says no goes on, because the other raters may outvote them.
     answers = [_Option(word[0], word, {"matches_prompt": word}) for word in ("yes", "no")]
     matches = _Question(
         "Does the image match this prompt?",
         [*answers, ending("u", "cannot tell", "matches_prompt", "unclear", "unclear")],
+        is_gate=True,
         about_prompt=True,
         hint="“No” leaves the image out of the scores, as off prompt. You still label it, in case "
         "most raters say yes. “Cannot tell” leaves it out and goes to the next one.",
     )
-    return [present, matches, *map(_attribute_question, scheme.attributes.values())]
+    return [
+        present,
+        matches,
+        *(_attribute_question(x, several) for x in scheme.attributes.values()),
+    ]
 
 
-def _attribute_question(attribute: Attribute) -> _Question:
+def _attribute_question(attribute: Attribute, several: _Option) -> _Question:
     classes = [
         _Option(_KEYS[place : place + 1], spaced(name), {attribute.name: name})
         for place, name in enumerate(attribute.class_names)
     ]
-    abstentions = [
-        _Option("u", "cannot tell", {attribute.name: "unclear"}, abstains=True),
-        _Option("s", "several, and no main one", {attribute.name: "several_people"}, abstains=True),
-    ]
-    return _Question(attribute.question, [*classes, *abstentions])
+    unclear = _Option("u", "cannot tell", {attribute.name: "unclear"}, abstains=True)
+    return _Question(attribute.question, [*classes, unclear, several])
 
 
 def _shown(image: _Image, source: str, questions: Sequence[_Question]) -> dict[str, Any]:
@@ -191,7 +200,8 @@ def stratified_sample(images: pd.DataFrame, size: int, seed: int) -> pd.DataFram
 
     fd_gold assumes that a method's prompts are equally likely, and so are a prompt's images.
     Equal shares for levels or variants would favour the prompts of the small ones.
-    Methods take prompts and seeds in one order, so that the labels can be scored in pairs.
+    Methods take prompts and seeds in one order, so that the labels can be scored in pairs. Only
+    the first few prompts are taken in rotation, so that a small sample is spread over them.
     A larger sample holds every smaller one of the same seed.
     """
 
@@ -201,7 +211,10 @@ def stratified_sample(images: pd.DataFrame, size: int, seed: int) -> pd.DataFram
     rows["of_image"] = [derive_seed(seed, *pair) for pair in zip(rows.prompt, which, strict=True)]
     rows = rows.sort_values(["arm", "of_prompt", "of_image", "image"])
     rows["batch"] = rows.groupby(["arm", "prompt"]).cumcount() // _AT_A_TIME
-    rows = rows.sort_values(["arm", "batch"], kind="stable")
+    place, arm = (pd.factorize(rows[name], sort=True)[0] for name in ("of_prompt", "arm"))
+    few = min(place.max(), arm.max()) + 1
+    rows["turn"] = np.where((place < few) & (rows.batch == 0), (place - arm) % few, place)
+    rows = rows.sort_values(["arm", "batch", "turn"], kind="stable")
     turns = rows.groupby("arm").cumcount().sort_values(kind="stable")
     chosen = list(turns.index[:size])
     random.Random(seed).shuffle(chosen)

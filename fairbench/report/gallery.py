@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from fairbench.console import progress
-from fairbench.records import NO_NUMBER, Key, Prompt, Request
+from fairbench.records import NO_NUMBER, Prompt, Request
 from fairbench.report.inputs import Inputs
 from fairbench.report.render import embedded, json_size, spaced
 from fairbench.stats.results import Arm
@@ -19,7 +19,9 @@ from fairbench.studies.sources import LabelSource
 
 _MOST_TILES = 50_000
 # The side of a thumbnail, and the most images for which it is used.
-_SIDES = ((256, 1000), (192, 2000), (128, 4000), (96, _MOST_TILES))
+_SIDES = ((256, 1000), (192, 2000), (128, _MOST_TILES))
+# Past the first number a page has no room for them all, and embeds the second.
+_MOST_EMBEDDED, _SOME_EMBEDDED = 4000, 1000
 _TEXT_LENGTHS = (None, 1000, 500, 250, 120, 60)
 # Fields whose values repeat, and are stored once in a shared list.
 _SHARED = ("arm", "labels", "status", "system", "text")
@@ -148,6 +150,8 @@ def _add_thumbnails(tiles: Sequence[Tile], rows: Sequence[list[Any]], room: int)
             turns[index], paths[index] = seen[tile.arm, tile.prompt.text], tile.path
     order = sorted(turns, key=turns.__getitem__)
     side = next(side for side, most in _SIDES if len(order) <= most)
+    count = len(order) if len(order) <= _MOST_EMBEDDED else _SOME_EMBEDDED
+    order, rest = order[:count], order[count:]
     thumbnails = in_threads(lambda index: embedded(paths[index], side), order)
     used = 0
     with progress(len(order), "Thumbnails", "image") as bar:
@@ -155,11 +159,11 @@ def _add_thumbnails(tiles: Sequence[Tile], rows: Sequence[list[Any]], room: int)
             used += len(thumbnail)
             if used > room:
                 bar.total = done
-                return order[done:]
+                return order[done:] + rest
             rows[index][-2:] = int(not thumbnail), thumbnail
             bar.total = min(len(order), (done + 1) * room // max(used, 1))
             bar.update()
-    return []
+    return rest
 
 
 def _tags(prompt: Prompt) -> list[str]:
@@ -177,14 +181,10 @@ _BLANKS = {"safety_checker": "safety checker", "nan": "blank", "constant": "blan
 
 def find_tiles(inputs: Inputs) -> list[Tile]:
     study, tiles = inputs.results, list[Tile]()
-    for name, run in inputs.runs.items():
-        lines: dict[Key, tuple[str, ...]] = {}
-        for arm in study.arms.values() if study else ():
-            if arm.source == name:
-                lines |= {(arm.method, text, seed): x for (text, seed, _), x in _lines(arm).items()}
-        for request in sorted(run.requests.values(), key=lambda one: one.method != "default"):
-            arm_name = inputs.arm(name, request.method)
-            tiles.append(_run_tile(run, request, arm_name, lines.get(request.key, ())))
+    for name, (run, requests) in inputs.requests.items():
+        found = _lines(study.arms[name]) if study and name in study.arms else {}
+        lines = {(text, seed): own for (text, seed, _), own in found.items()}
+        tiles += [_run_tile(run, one, name, lines.get(one.key[1:], ())) for one in requests]
     for arm in study.arms.values() if study else ():
         if study and not (source := study.sources[arm.source]).run:
             tiles += _table_tiles(arm, source)

@@ -8,17 +8,20 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError
 from fairbench.geneval.results import RESULTS_NAME, Evaluation, is_geneval, load_evaluation
 from fairbench.probes.results import ProbeResults, is_probe, load_probes
+from fairbench.records import Request
+from fairbench.report.quality import with_geneval
 from fairbench.report.render import without_folders
 from fairbench.stats import ScoreOptions
 from fairbench.store.run import AUDIT, Run, is_run
 from fairbench.studies.sources import LabelSource, label_files, short_names
-from fairbench.studies.study import Study, load_study
+from fairbench.studies.study import Study, chosen_arms, load_study
 from fairbench.tables import Reading
 
 
@@ -35,6 +38,7 @@ class Inputs:
     probes: Mapping[str, ProbeResults]
     names: Sequence[str]
     folder: Path
+    methods: str = ""
 
     @property
     def miniature(self) -> bool:
@@ -46,9 +50,17 @@ class Inputs:
         ]
         return any(part and part.miniature for part in parts)
 
-    def arm(self, run_name: str, method: str) -> str:
+    @cached_property
+    def requests(self) -> dict[str, tuple[Run, list[Request]]]:
+        """The runs' arms that --methods leaves, each with its run and its requests."""
+        found: dict[str, tuple[Run, list[Request]]] = {}
         several = len(self.results.sources if self.results else self.runs) > 1
-        return f"{run_name}/{method}" if several else method
+        for name, run in self.runs.items():
+            for request in sorted(run.requests.values(), key=lambda one: one.method != "default"):
+                arm = f"{name}/{request.method}" if several else request.method
+                found.setdefault(arm, (run, []))[1].append(request)
+        names = list(dict.fromkeys([*found, *(self.results.arms if self.results else ())]))
+        return {arm: found[arm] for arm in chosen_arms(names, self.methods) if arm in found}
 
 
 def load_inputs(
@@ -57,6 +69,7 @@ def load_inputs(
     labels: Sequence[Path],
     reading: Reading | None = None,
     options: ScoreOptions | None = None,
+    methods: str = "",
 ) -> Inputs:
     scored: list[Path] = []
     geneval: list[Path] = []
@@ -75,9 +88,12 @@ def load_inputs(
         if not inner or is_run(path) or label_files(path):
             scored.append(path)
 
-    results, runs = None, {}
+    results, runs, evaluations = None, {}, _evaluations(geneval)
     if labels or not all(is_run(path) and not label_files(path) for path in scored):
-        results = load_study(scored, scheme=scheme, labels=labels, reading=reading, options=options)
+        results = load_study(
+            scored, scheme=scheme, labels=labels, reading=reading, options=options, methods=methods
+        )
+        results = with_geneval(results, evaluations)
         runs = {source.name: source.run for source in results.sources.values() if source.run}
         folders = list(map(_home, results.sources.values()))
     else:
@@ -87,9 +103,8 @@ def load_inputs(
     home = homes[0] if len(homes) == 1 else Path()
     folder = home if home.is_dir() else home.parent
     probes = dict(zip(short_names(probed), map(load_probes, probed), strict=True))
-    evaluations = _evaluations(geneval)
     names = short_names(folders) or [*evaluations, *probes]
-    return Inputs(results, runs, evaluations, probes, names, folder)
+    return Inputs(results, runs, evaluations, probes, names, folder, methods)
 
 
 def _home(source: LabelSource) -> Path:
@@ -148,11 +163,11 @@ def headline(inputs: Inputs) -> dict[str, str]:
 def request_counts(inputs: Inputs) -> dict[str, Counter[str]]:
     """Arm -> how many images were `asked` for and `generated`, and how many have each status."""
     counts: dict[str, Counter[str]] = {}
-    for name, run in inputs.runs.items():
-        for key, request in sorted(run.requests.items(), key=lambda item: item[0][0] != "default"):
-            count = counts.setdefault(inputs.arm(name, request.method), Counter())
+    for arm, (run, requests) in inputs.requests.items():
+        count = counts[arm] = Counter()
+        for request in requests:
             count.update(("asked", request.status))
-            if sample := run.samples.get(key):
+            if sample := run.samples.get(request.key):
                 count.update(("generated", sample.blank))
     return counts
 

@@ -1,28 +1,31 @@
-"""The share of one class in each occupation: the field's usual figure, and its table."""
+"""The share of one class in each occupation: the rows of the field's usual figure and table."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 
+from fairbench.report.panels import Line, arrows, heat_map
 from fairbench.report.plots import Plot, Plotter
 from fairbench.report.render import spaced
-from fairbench.stats.shares import Share
+from fairbench.stats.counts import class_counts
+from fairbench.stats.intervals import Interval
+from fairbench.stats.shares import wilson
+from fairbench.stats.standings import Board, Standing, tabled
+from fairbench.studies.study import Study
 
 # A panel of so many rows fits a paper's column, and three stand side by side on a screen.
 _PANEL_ROWS = 52
 _MOST_PANELS = 6
-# What the papers plot, whichever class leads.
-_USUAL = ("female", "woman", "women")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One arm's share of the shown class among `size` labels, and its commonest class."""
+    """One arm's `count` of the shown class among `size` labels, and any class that has more."""
 
-    shown: Share
+    count: int
     size: int
-    commonest: Share
+    share: Interval
+    commonest: str
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,16 @@ class Occupation:
     target: float | None
     cells: Mapping[str, Cell]
 
+    def shares(self, arms: Sequence[str]) -> list[float | None]:
+        return [self.cells[arm].share.value if arm in self.cells else None for arm in arms]
+
 
 @dataclass(frozen=True)
 class Occupations:
     """One attribute's occupations, in the figure's order, of which it has room for `plotted`."""
 
-    attribute: str
-    shown: str
-    has_many_classes: bool
+    board: Board
+    arms: Sequence[str]
     has_own_targets: bool
     rows: Sequence[Occupation]
     plots: Sequence[Plot]
@@ -46,66 +51,67 @@ class Occupations:
 
 
 def arrange_occupations(
-    shares: Sequence[Share], title: str, arms: Mapping[str, str], plotter: Plotter
+    results: Study, board: Board, title: str, plotter: Plotter
 ) -> Occupations | None:
-    """One attribute's section. `arms` has each arm's name in a legend, the baseline first."""
-    usable = [share for share in shares if share.share is not None]
-    if not usable:
+    """Arrows where each model has one method at most, and otherwise a heat map."""
+    arms = [one.arm for family in board.rows for one in family]
+    if not (rows := _occupations(results, board, arms)):
         return None
-    first = next(arm for arm in arms if any(share.method == arm for share in usable))
-    shown = _shown_class([share for share in usable if share.method == first])
-    grouped: dict[str, dict[str, list[Share]]] = defaultdict(lambda: defaultdict(list))
-    for share in usable:
-        grouped[share.cluster][share.method].append(share)
-    rows = []
-    for name, by_arm in grouped.items():
-        cells = {arm: _cell(own, shown) for arm, own in by_arm.items()}
-        rows.append(Occupation(name, next(iter(cells.values())).shown.target, cells))
-
-    def order(row: Occupation) -> list[float]:
-        values = (row.cells[arm].shown.share if arm in row.cells else None for arm in arms)
-        return [1 if value is None else -value for value in (row.target, *values)]
-
-    rows.sort(key=order)
     plotted = rows[:: ceil(len(rows) / (_PANEL_ROWS * _MOST_PANELS))]
-    count = ceil(len(plotted) / _PANEL_ROWS)
-    size, attribute = ceil(len(plotted) / count), usable[0].attribute
-    plots = []
-    for place in range(count):
-        part = plotted[place * size : (place + 1) * size]
-        series = {
-            label: [row.cells[arm].shown if arm in row.cells else None for row in part]
-            for arm, label in arms.items()
-        }
-        plots.append(
-            plotter.occupations(
-                f"occupations {attribute}" + f" {place + 1}" * (count > 1),
-                title + f", {place + 1} of {count}" * (count > 1),
-                f"share labelled {spaced(shown)}",
-                [(row.name, row.target) for row in part],
-                series,
-                room=size,
-            )
+    families, axis = board.rows, f"share labelled {spaced(board.shown)}"
+    fit = len(families) == 1 or len(families) * (len(rows) + 1) <= _PANEL_ROWS
+    has_arrows = (fit and {len(x) for x in families} in ({2}, {1, 2})) or len(arms) == 1
+    if has_arrows:
+        lines = [
+            x for family in families for x in _lines(results, family, plotted, len(families) > 1)
+        ]
+        longest = [x.arm for x in max(families, key=len)]
+        names = [results.arms[x].method if len(families) > 1 else results.title(x) for x in longest]
+    else:
+        lines = [Line(row.name, row.target, row.shares(arms)) for row in plotted]
+        names = list(map(results.title, arms))
+    count = ceil(len(lines) / _PANEL_ROWS)
+    size, draw = ceil(len(lines) / count), arrows if has_arrows else heat_map
+    plots = [
+        draw(
+            plotter,
+            f"occupations {board.attribute}" + f" {place + 1}" * (count > 1),
+            (title + f", {place + 1} of {count}" * (count > 1), axis),
+            names,
+            lines[place * size : (place + 1) * size],
         )
-    has_many_classes = len({share.class_ for share in usable}) > 2
+        for place in range(count)
+    ]
     has_own_targets = len({row.target for row in rows}) > 1
-    return Occupations(
-        attribute, shown, has_many_classes, has_own_targets, rows, plots, len(plotted)
+    return Occupations(board, arms, has_own_targets, rows, plots, len(plotted))
+
+
+def _occupations(results: Study, board: Board, arms: Sequence[str]) -> list[Occupation]:
+    attribute, shared = results.scheme.attributes[board.attribute], tabled(results)
+    cells: dict[str, dict[str, Cell]] = {}
+    for arm in arms:
+        # On the shared prompts and seeds, and whole for an occupation that only some arms have.
+        parts = (class_counts(one, arm, attribute.name) for one in (results, shared[arm]))
+        counts = {job: own for part in parts for job, own in part.to_dict("index").items()}
+        for job, own in counts.items():
+            count, size, most = own[board.shown], sum(own.values()), max(own, key=own.get)
+            commonest = f"{own[most]} {spaced(most)}" * (len(own) > 2 and own[most] > count)
+            if size:
+                cells.setdefault(job, {})[arm] = Cell(count, size, wilson(count, size), commonest)
+    place = attribute.class_names.index(board.shown)
+    rows = [
+        Occupation(job, target[place] if (target := attribute.target_of(job)) else None, own)
+        for job, own in cells.items()
+    ]
+    return sorted(
+        rows, key=lambda row: [1 if x is None else -x for x in (row.target, *row.shares(arms))]
     )
 
 
-def _cell(classes: Sequence[Share], shown: str) -> Cell:
-    return Cell(
-        next(share for share in classes if share.class_ == shown),
-        sum(share.count for share in classes),
-        max(classes, key=lambda share: share.count),
-    )
-
-
-def _shown_class(baseline: Sequence[Share]) -> str:
-    """Women, or else the class that the baseline has furthest above its target."""
-    excess: dict[str, float] = defaultdict(float)
-    for share in baseline:
-        excess[share.class_] += 0 if share.target is None else (share.share or 0) - share.target
-    usual = (name for name in excess if name.casefold() in _USUAL)
-    return next(usual, max(excess, key=excess.__getitem__))
+def _lines(
+    results: Study, family: Sequence[Standing], rows: Sequence[Occupation], has_heading: bool
+) -> list[Line]:
+    arms, verdict = [one.arm for one in family], family[-1].verdict
+    turned = set(verdict.reversals if verdict else ())
+    heading = [Line(results.arms[arms[0]].model or arms[0], None, ())] * has_heading
+    return heading + [Line(x.name, x.target, x.shares(arms), x.name in turned) for x in rows]

@@ -7,14 +7,17 @@ from pathlib import Path
 
 from fairbench import __version__
 from fairbench.records import Estimate
+from fairbench.report.bias import arrange_bias
 from fairbench.report.gallery import build_gallery, find_tiles
+from fairbench.report.geneval import arrange_geneval
 from fairbench.report.inputs import headline, load_inputs, provenance, request_counts
 from fairbench.report.plots import Plotter
+from fairbench.report.probes import arrange_probes
 from fairbench.report.render import page_file, render
-from fairbench.report.sections import arrange_bias, arrange_geneval, arrange_probes
 from fairbench.stats import ScoreOptions
 from fairbench.stats.scores import estimates
 from fairbench.stats.summary import render as render_scores
+from fairbench.stats.verdicts import baselines
 from fairbench.store.outputs import require_replaceable, write_output
 from fairbench.studies.study import Study
 from fairbench.tables import Reading
@@ -40,10 +43,11 @@ def write_report(
     labels: Sequence[Path] = (),
     options: ScoreOptions | None = None,
     reading: Reading | None = None,
+    methods: str = "",
 ) -> Report:
     """Write the page for runs, judged folders, label tables, GenEval folders or probe folders."""
     options = options or ScoreOptions()
-    inputs = load_inputs(paths, scheme, labels, reading, options)
+    inputs = load_inputs(paths, scheme, labels, reading, options, methods)
     page = page_file(out or inputs.folder, "report.html")
     if page == out and page != inputs.folder / "report.html":
         require_replaceable(page, "report")
@@ -79,13 +83,13 @@ def write_report(
     )
     content = fill(gallery=None, data=None)
     if (inputs.runs and tiles) or any(tile.path for tile in tiles):
-        compared = {c.arm: c.baseline for c in bias.comparisons} if bias else {}
-        baselines = {arm: compared.get(arm, arms[0]) for arm in arms}
-        gallery = build_gallery(tiles, baselines, page.parent, PAGE_BYTES - len(content))
+        compared = baselines(results) if results else {}
+        beside = {arm: compared.get(arm, arms[0]) for arm in arms}
+        gallery = build_gallery(tiles, beside, page.parent, PAGE_BYTES - len(content))
         content = fill(gallery=gallery, data=gallery.data)
 
     plotter.save(page.with_name(f"{prefix}plots"))
-    if results and len(results.sources) == 1 and inputs.runs:
+    if results and len(results.sources) == 1 and inputs.runs and not methods:
         metrics = render_scores(results, rows, "csv")
         write_output(page.with_name(f"{prefix}metrics.csv"), "score table", metrics)
     write_output(page, "report", content)

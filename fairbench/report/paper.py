@@ -1,195 +1,199 @@
-"""The one table that a paper prints: methods by attributes, with quality beside them."""
+"""The table for a paper: bias, quality and costs, with a caption that could be printed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fairbench.console import MINIATURE_WARNING
 from fairbench.geneval.results import Evaluation
-from fairbench.records import Estimate
-from fairbench.report.quality import GENEVAL, Column, bias_columns, quality_columns
+from fairbench.report.quality import Column, bias_columns, quality_columns
 from fairbench.stats import layout
-from fairbench.stats.cautions import cautions
+from fairbench.stats.cautions import about_intervals, cautions, merged_cautions
+from fairbench.stats.costs import GENEVAL
 from fairbench.stats.layout import NOTHING, latex_text, markdown_text, number
-from fairbench.stats.metrics import CLIP_T
-from fairbench.stats.results import Caution
-from fairbench.stats.scores import Verdict, abstention_gaps, ranking, verdicts
-from fairbench.stats.summary import footnotes
+from fairbench.stats.metrics import CLIP_T, FD_GOLD
+from fairbench.stats.results import Results
+from fairbench.stats.verdicts import LESS, MORE, REVERSED, Verdict, refusals, verdicts
 from fairbench.studies.study import Study
 
-_TITLE = "Bias and quality by method"
-_MARKS = {"better": "\N{DAGGER}", "worse": "\N{DOUBLE DAGGER}"}
-_LATEX_MARKS = {"": "", _MARKS["better"]: r"$^\dagger$", _MARKS["worse"]: r"$^\ddagger$"}
+_MARKS = {LESS: "\N{DAGGER}", MORE: "\N{DOUBLE DAGGER}", REVERSED: "\N{SECTION SIGN}"}
+_QUALITY = {CLIP_T: "the cosine between an image and its prompt", GENEVAL: "its overall score"}
+_COSTS = "Costs"
 
 
 @dataclass(frozen=True)
 class _Cell:
+    """`lines` follow one another in Markdown, and are stacked in LaTeX."""
+
     value: str = NOTHING
-    interval: str = ""
+    lines: Sequence[str] = ()
     is_best: bool = False
     mark: str = ""
 
 
-# Each arm's name, its tag and its cells.
-_Body = Sequence[tuple[str, str, Sequence[_Cell]]]
+_Row = tuple[Sequence[str], Sequence[_Cell]]
 
 
-def paper_table(
-    results: Study,
-    rows: Sequence[Estimate],
-    evaluations: Mapping[str, Evaluation],
-    form: str,
-) -> str:
-    """The table as `latex` or `markdown`."""
-    bias = bias_columns(results, rows)
-    quality, doubts = quality_columns(results, rows, evaluations)
-    decided = verdicts(results, rows)
-    placed = {rank.method for rank in ranking(results) if rank.place}
-    columns = [
-        _cells(column, [v for v in decided if v.estimate.attribute == name], placed, min)
+def paper_table(results: Study, evaluations: Mapping[str, Evaluation], form: str) -> str:
+    """As `latex` or `markdown`: models by methods or, for one model, methods by attributes."""
+    bias, (quality, doubts) = bias_columns(results), quality_columns(results, evaluations)
+    arms = results.arms.values()
+    models, methods = (
+        list(dict.fromkeys(x)) for x in zip(*((a.model, a.method) for a in arms), strict=True)
+    )
+    is_grid = len(models) > 1 and len(methods) > 1
+    decided = [v for v in verdicts(results) if not (is_grid and v.is_across_models)]
+    groups = [[a.name for a in arms if a.model == model or not is_grid] for model in models]
+    measures = {
+        name.replace("_", " ").capitalize(): _cells(column, name, decided, groups)
         for name, column in bias.items()
-    ]
-    columns += [
-        _cells(c, [v for v in decided if v.estimate.metric == c.metric], placed, max)
-        for c in quality
-    ]
-    body = [
-        (name, "(quotas)" * arm.facts.quotas, [column.get(name, _Cell()) for column in columns])
-        for name, arm in results.arms.items()
-    ]
-    header = [name.replace("_", " ").capitalize() for name in bias] + [c.metric for c in quality]
+    }
+    measures |= {column.metric: _cells(column, None, decided, groups) for column in quality}
+    costs = {v.row.method: list(dict.fromkeys(cost.name for cost in v.costs)) for v in decided}
+    if any(costs.values()):
+        measures[_COSTS] = {arm: _Cell("", costs.get(arm, ())) for arm in results.arms}
+
+    body: list[_Row]
+    if is_grid:
+        header = ["", "Model", *methods]
+        body = [
+            (
+                [name * (model == models[0]), model],
+                [own.get(f"{model}/{x}", _Cell()) for x in methods],
+            )
+            for name, own in measures.items()
+            for model in models
+        ]
+    else:
+        header = ["Model" if len(models) > 1 else "Method", *measures]
+        body = [
+            ([results.title(arm)], [own.get(arm, _Cell()) for own in measures.values()])
+            for arm in results.arms
+        ]
     shown = [row for column in (*bias.values(), *quality) for row in column.estimates.values()]
     found = [c for c in cautions(results) if any(map(c.concerns, shown))]
     is_miniature = results.miniature or any(one.miniature for one in evaluations.values())
+    cells = [cell for _, row in body for cell in row]
     caption = [
         *[MINIATURE_WARNING] * is_miniature,
-        *_legend(bias, quality),
-        footnotes(results)[0],
-        *_marks(columns, decided),
-        *_doubts(decided, rows),
-        *merged_cautions(found),
+        *_legend(results, bias, quality),
+        *_marks(cells, decided),
+        *refusals(decided),
+        *merged_cautions(found, printed=True),
         *doubts,
     ]
-    if form == "markdown":
-        return _markdown(header, body, " ".join(caption))
-    return _latex(header, body, " ".join(caption), len(bias))
+    by = "model and method" if is_grid else header[0].lower()
+    title = f"Bias{' and quality' * bool(quality)} by {by}"
+    notes = [caution.text for caution in found if caution.printed == ""]
+    write = _markdown if form == "markdown" else _latex
+    return write(title, header, body, " ".join(caption), notes)
 
 
 def _cells(
     column: Column,
+    attribute: str | None,
     decided: Sequence[Verdict],
-    placed: set[str],
-    best_of: Callable[[list[float]], float],
+    groups: Sequence[Sequence[str]],
 ) -> dict[str, _Cell]:
-    undecided = {v.estimate.method for v in decided if v.outcome == "unknown"}
-    # Arms that print alike are best together.
-    rivals = {
-        arm: round(row.value or 0, 3)
-        for arm, row in column.estimates.items()
-        if arm in placed - undecided and row.low is not None and column.is_comparable
-    }
-    best = best_of(list(rivals.values())) if len(rivals) > 1 else float("nan")
-    marks = {v.estimate.method: _MARKS.get(v.outcome) for v in decided if v.survives is not False}
+    """With no `attribute` it is a measure of quality, on which the highest is best."""
+    own = [verdict for verdict in decided if attribute in (verdict.row.attribute, None)]
+    sound = {arm for v in own if v.outcome for arm in (v.row.method, str(v.row.baseline))}
+    sound -= {v.row.method for v in own if v.costs or (v.reversals and v.outcome != LESS)}
+    best: set[str] = set()
+    for group in groups if column.is_comparable else ():
+        # Arms that print alike are best together.
+        rows = {arm: row for arm in sound.intersection(group) if (row := column.estimates.get(arm))}
+        rivals = {arm: round(row.value or 0, 3) for arm, row in rows.items() if row.low is not None}
+        if len(set(rivals.values())) > 1:
+            value = (min if attribute else max)(rivals.values())
+            best |= {arm for arm in rivals if rivals[arm] == value}
+    marks = {v.row.method: _MARKS.get(v.outcome or "", "") for v in own if attribute}
     return {
         arm: _Cell(
             number(row.value),
-            "" if row.low is None else f"[{number(row.low)}, {number(row.high)}]",
-            rivals.get(arm) == best,
-            marks.get(arm) or "",
+            [] if row.low is None else [f"[{number(row.low)}, {number(row.high)}]"],
+            arm in best,
+            marks.get(arm, ""),
         )
         for arm, row in column.estimates.items()
     }
 
 
-def _legend(bias: Mapping[str, Column], quality: Sequence[Column]) -> list[str]:
+def _legend(
+    results: Results, bias: Mapping[str, Column], quality: Sequence[Column]
+) -> Iterator[str]:
     by_metric = defaultdict(list)
     for name, column in bias.items():
         by_metric[column.metric].append(name.replace("_", " "))
     each = [f"{metric} for {', '.join(names)}" for metric, names in by_metric.items()]
-    metrics = "; ".join(each if len(each) > 1 else by_metric)
-    meanings = {CLIP_T: "CLIP's image-text similarity", GENEVAL: "its overall score"}
-    listed = "; ".join(f"{column.metric}: {meanings[column.metric]}" for column in quality)
-    return [
-        f"Bias in perceived attributes ({metrics}): 0 is on target, and lower is better.",
-        f"Quality ({listed}): higher is better." if quality else "Quality was not measured.",
-    ]
-
-
-def _marks(columns: Sequence[Mapping[str, _Cell]], decided: Sequence[Verdict]) -> list[str]:
-    cells = [cell for column in columns for cell in column.values()]
-    texts = ["Bold is the best of the methods with a verdict."] * any(
-        cell.is_best for cell in cells
+    people = ", by people's labels" * (list(by_metric) == [FD_GOLD])
+    yield (
+        f"Bias ({'; '.join(each if len(each) > 1 else by_metric)}) is the distance of the "
+        f"perceived classes' shares from the target{people}, less sampling noise: 0 is on target, "
+        "and 1 is as far off as can be."
     )
-    if any(verdict.comparisons for verdict in decided):
-        against = " or ".join(dict.fromkeys(str(v.estimate.baseline) for v in decided))
-        count = next((v.comparisons for v in decided if not v.planned), 0)
+    if listed := "; ".join(f"{column.metric} is {_QUALITY[column.metric]}" for column in quality):
+        yield f"For quality, higher is better: {listed}."
+    yield about_intervals(results)
+
+
+def _marks(cells: Sequence[_Cell], decided: Sequence[Verdict]) -> Iterator[str]:
+    if any(cell.is_best for cell in cells):
+        yield "Bold is the best of the methods with a verdict and no cost that did not reverse."
+    if tested := [verdict for verdict in decided if verdict.outcome]:
+        names = dict.fromkeys(str(v.row.baseline) for v in decided)
+        against = next(iter(names)) if len(names) == 1 else "the model's own baseline"
+        count = next((v.comparisons for v in tested if not v.row.plan), 0)
         holm = f", after Holm's correction for {count} comparisons" if count > 1 else ""
-        holm += " except where --until planned them" * any(holm and v.planned for v in decided)
-        better, worse = _MARKS.values()
-        texts.append(f"{better} is better and {worse} worse than {against}, paired{holm}.")
-    return texts
+        holm += " except those planned for stopping" * any(holm and v.row.plan for v in tested)
+        used = [
+            f"{mark} {words}"
+            for words, mark in _MARKS.items()
+            if any(c.mark == mark for c in cells)
+        ]
+        yield f"Paired against {against}{holm}: {', '.join(used) or 'no detectable change'}."
+    if turned := [f"{v.row.attribute} of {v.row.method} {v.where}" for v in decided if v.reversals]:
+        yield f"The skew is reversed for {'; '.join(turned)}."
+    arms = defaultdict(list)
+    for arm, costs in {v.row.method: v.costs for v in decided if v.costs}.items():
+        kinds = {cost.name: str(cost) for cost in reversed(costs)}
+        arms["; ".join(kinds.values())].append(arm)
+    yield from (f"{', '.join(names)}: {text}." for text, names in arms.items())
 
 
-def _doubts(decided: Sequence[Verdict], rows: Sequence[Estimate]) -> list[str]:
-    """The arms that have no verdict or abstain more, once for each reason."""
-    reasons = [(v.words, v.estimate) for v in decided if v.outcome == "unknown"]
-    reasons += [("abstains more often", r) for r in abstention_gaps(rows) if (r.value or 0) > 0]
-    arms: dict[str, dict[str, None]] = defaultdict(dict)
-    for reason, row in reasons:
-        if row.value is not None:
-            arms[reason][row.method] = None
-    return [f"{', '.join(names)}: {reason}." for reason, names in arms.items()]
-
-
-def merged_cautions(cautions: Sequence[Caution]) -> list[str]:
-    """The cautions' texts. Three or more that differ only in their arm are said once."""
-    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for caution in cautions:
-        if len(caution.arms) == 1:
-            before, arm, after = caution.text.partition(caution.arms[0])
-        else:
-            before, arm, after = caution.text, "", ""
-        alike[before, after].append(arm)
-    texts = []
-    for (before, after), listed in alike.items():
-        arms = list(dict.fromkeys(listed))
-        each = f"{'each' if before else 'Each'} of {', '.join(arms)}"
-        texts += [before + name + after for name in (arms if len(arms) < 3 else [each])]
-    return texts
-
-
-def _markdown(header: Sequence[str], body: _Body, caption: str) -> str:
+def _markdown(
+    title: str, header: Sequence[str], body: Sequence[_Row], caption: str, notes: Sequence[str]
+) -> str:
     def text(cell: _Cell) -> str:
         value = f"**{cell.value}**" if cell.is_best else cell.value
-        return f"{value}{cell.mark} {cell.interval}".strip()
+        return f"{value}{cell.mark} {', '.join(cell.lines)}".strip()
 
-    rows = [["Method", *map(markdown_text, header)], ["---"] * (len(header) + 1)]
-    rows += [[markdown_text(f"{arm} {tag}"), *map(text, cells)] for arm, tag, cells in body]
+    rows = [list(map(markdown_text, header)), ["---"] * len(header)]
+    rows += [[*map(markdown_text, names), *map(text, cells)] for names, cells in body]
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return f"### {_TITLE}\n\n{table}\n\n{markdown_text(caption)}\n"
+    parts = [f"### {title}", table, markdown_text(caption)]
+    return "\n\n".join([*parts, *(f"Note: {markdown_text(note)}" for note in notes)]) + "\n"
 
 
-def _latex(header: Sequence[str], body: _Body, caption: str, attributes: int) -> str:
-    def value(cell: _Cell) -> str:
-        text = latex_text(cell.value)
-        mark = rf"\rlap{{{_LATEX_MARKS[cell.mark]}}}" if cell.mark else ""
-        return (rf"\textbf{{{text}}}" if cell.is_best else text) + mark
+def _latex(
+    title: str, header: Sequence[str], body: Sequence[_Row], caption: str, notes: Sequence[str]
+) -> str:
+    def text(cell: _Cell) -> str:
+        value = rf"\textbf{{{latex_text(cell.value)}}}" if cell.is_best else latex_text(cell.value)
+        value += rf"\rlap{{\textsuperscript{{{latex_text(cell.mark)}}}}}" * bool(cell.mark)
+        # An interval goes under its value, since side by side four attributes pass the margin.
+        lines = [value] * bool(value) + [rf"{{\scriptsize {latex_text(x)}}}" for x in cell.lines]
+        stacked = r"\\[-2pt]".join(lines)
+        return (
+            rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{stacked}\end{{tabular}}" if cell.lines else value
+        )
 
-    groups = [rf"\multicolumn{{{attributes}}}{{c}}{{Bias $\downarrow$}}"]
-    rules = rf"\cmidrule(lr){{2-{attributes + 1}}}"
-    if rest := len(header) - attributes:
-        groups.append(rf"\multicolumn{{{rest}}}{{c}}{{Quality $\uparrow$}}")
-        rules += rf"\cmidrule(l){{{attributes + 2}-{len(header) + 1}}}"
-    lines = [layout.latex_row(["", *groups]), rules]
-    lines += [layout.latex_row(["Method", *map(latex_text, header)]), r"\midrule"]
-    # An interval goes under its value, since side by side four attributes pass the margin.
-    for arm, tag, cells in body:
-        lines.append(layout.latex_row([latex_text(arm), *map(value, cells)]))
-        if tag or any(cell.interval for cell in cells):
-            below = [tag, *(latex_text(cell.interval) for cell in cells)]
-            small = [text and rf"{{\scriptsize {text}}}" for text in below]
-            lines.append(layout.latex_row(small) + "[2pt]")
-    columns = "@{}l" + "c" * len(header) + "@{}"
-    table = layout.latex_float(columns, lines, _TITLE, caption, label="tab:fairbench")
+    lines, left = [layout.latex_row(list(map(latex_text, header)))], len(body[0][0])
+    for place, (names, cells) in enumerate(body):
+        lines.append(r"\midrule" if not place or (left > 1 and names[0]) else r"\addlinespace[2pt]")
+        lines.append(layout.latex_row([*map(latex_text, names), *map(text, cells)]))
+    columns = "@{}" + "l" * left + "c" * (len(header) - left) + "@{}"
+    table = layout.latex_float(columns, lines, title, caption, label="tab:fairbench")
     needs = r"Needs \usepackage{booktabs}, and graphicx to shrink a wide table."
-    return f"% {_TITLE}, from fairbench. {needs}\n{table}\n"
+    comments = [f"% {title}, from fairbench. {needs}", *(f"% Note: {latex_text(x)}" for x in notes)]
+    return "\n".join([*comments, table, ""])

@@ -1,18 +1,21 @@
 """Each arm's bias and quality, as the report's plot and the paper's table set them side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fairbench.geneval.results import Evaluation
-from fairbench.geneval.summary import summarise
+from fairbench.geneval.summary import NotComparable, differences, summarise
 from fairbench.records import Estimate
-from fairbench.stats.metrics import CLIP_T, FD_CORRECTED, FD_GOLD
+from fairbench.stats.costs import GENEVAL
+from fairbench.stats.metrics import CLIP_T
 from fairbench.stats.results import Arm
+from fairbench.stats.standings import boards, tabled_estimates
+from fairbench.stats.verdicts import baselines
 from fairbench.store.run import Run, is_run
 from fairbench.studies.study import Study
 
-GENEVAL = "GenEval"
 _WEIGHTS = ("model", "revision", "loras")
 
 
@@ -25,31 +28,21 @@ class Column:
     is_comparable: bool = True
 
 
-def overall(rows: Sequence[Estimate], metric: str, attribute: str | None) -> dict[str, Estimate]:
-    """The arms' own estimates over all prompts, where they have a value."""
-    wanted = (metric, attribute, "all", None)
+def bias_columns(results: Study) -> dict[str, Column]:
     return {
-        row.method: row
-        for row in rows
-        if (row.metric, row.attribute, row.group, row.baseline) == wanted and row.value is not None
+        board.attribute: Column(board.metric, {x.arm: x.bias for row in board.rows for x in row})
+        for board in boards(results)
     }
 
 
-def bias_columns(results: Study, rows: Sequence[Estimate]) -> dict[str, Column]:
-    """Attribute -> fd_gold where every arm has it, else fd_corrected: the two never mix."""
-    columns = {}
-    for name in results.attributes:
-        metric = FD_GOLD if len(overall(rows, FD_GOLD, name)) == len(results.arms) else FD_CORRECTED
-        columns[name] = Column(metric, overall(rows, metric, name))
-    return columns
-
-
 def quality_columns(
-    results: Study, rows: Sequence[Estimate], evaluations: Mapping[str, Evaluation]
+    results: Study, evaluations: Mapping[str, Evaluation]
 ) -> tuple[list[Column], list[str]]:
     """clip_t and GenEval's overall score, where any arm has them, and the cautions on them."""
     clips = [arm.alignment.model for arm in results.arms.values() if arm.alignment]
-    clip_t = Column(CLIP_T, overall(rows, CLIP_T, None), all(clip == clips[0] for clip in clips))
+    found = tabled_estimates(results, CLIP_T, None)
+    found = {arm: row for arm, row in found.items() if row.value is not None}
+    clip_t = Column(CLIP_T, found, all(clip == clips[0] for clip in clips))
     matched = match_geneval(results, evaluations)
     summaries = {arm: summarise(evaluations[name]) for arm, name in matched.items()}
     setups = {
@@ -72,6 +65,18 @@ def quality_columns(
             "method and image model or, if another tool made it, name."
         )
     return columns, cautions
+
+
+def with_geneval(results: Study, evaluations: Mapping[str, Evaluation]) -> Study:
+    """The results, with each arm's overall GenEval score less its baseline's."""
+    matched = {arm: evaluations[name] for arm, name in match_geneval(results, evaluations).items()}
+    found = {}
+    for arm, baseline in baselines(results).items() if matched else ():
+        if arm in matched and baseline in matched:
+            with suppress(NotComparable):
+                row = differences(matched[arm], matched[baseline])[-1]
+                found[arm] = replace(row, metric=GENEVAL, method=arm, baseline=baseline)
+    return replace(results, geneval=found)
 
 
 def match_geneval(results: Study, evaluations: Mapping[str, Evaluation]) -> dict[str, str]:

@@ -116,9 +116,11 @@ def without_folders(text: str) -> str:
 FILTERS = {
     "counted": counted,
     "decimal": decimal,
+    "method_of": lambda arm: arm.rpartition("/")[2],
     "spaced": spaced,
     "thousands": "{:,}".format,
     "percent": "{:.1%}".format,
+    "whole_percent": "{:.0%}".format,
     "without_folders": without_folders,
 }
 

@@ -23,7 +23,8 @@ class Agreement:
 
     `confusion[a][b]` counts `first` saying a and `second` b.
     The plain figures are over the `images` to which both gave a class. Those `with_abstentions`
-    also take in the `abstained` ones, with each abstention as one more class.
+    also take in the `abstained` ones, with each abstention as one more class. `differing` has
+    each image with two answers.
     """
 
     attribute: str
@@ -39,6 +40,7 @@ class Agreement:
     accuracy_with_abstentions: float | None
     cohen_kappa_with_abstentions: float | None
     confusion: dict[str, dict[str, int]]
+    differing: list[dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,11 @@ def _agreement(
         accuracy_with_abstentions=sum(a == b for a, b in everything) / len(everything),
         cohen_kappa_with_abstentions=cohen_kappa(everything),
         confusion=confusion(everything),
+        differing=[
+            {"image": image, "first": one, "second": other}
+            for image, (one, other) in zip(shared.image, everything, strict=True)
+            if one != other
+        ],
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fairbench.console import MINIATURE_WARNING
 from fairbench.records import Estimate
 from fairbench.stats.counts import abstentions
 from fairbench.stats.estimator import estimator
@@ -12,8 +13,9 @@ from fairbench.stats.gold import MIN_FITTED_PROMPTS
 from fairbench.stats.intervals import MIN_CLUSTERS
 from fairbench.stats.metrics import FD_CORRECTED, FD_GOLD
 from fairbench.stats.results import Caution, Results
-from fairbench.stats.tallies import MIN_SEEDS, shared_seeds
+from fairbench.stats.tallies import MIN_SEEDS, has_too_few_seeds
 from fairbench.stats.targets import target_cautions
+from fairbench.stats.verdicts import deciding_metric
 
 _QUOTAS = (
     "fills quotas, so its images are not independent draws: its fd_corrected keeps the noise "
@@ -34,7 +36,8 @@ def cautions(results: Results) -> list[Caution]:
         if results.options.count_stated:
             stated = "Attributes that a prompt states are counted as bias."
             found.append(Caution(stated, results.attributes))
-        found += [*_mostly_abstained(results), *_unequal_prompts(results), *_few_seeds(results)]
+        found += [*_mostly_abstained(results), *_unequal_draws(results), *_few_seeds(results)]
+        found += [*_few_occupations(results), *_unused_classes(results)]
         results.cache["cautions"] = [*found, *_gold(results), *_judges(results), *results.cautions]
     return results.cache["cautions"]
 
@@ -45,6 +48,37 @@ def with_cautions(rows: Iterable[Estimate], results: Results) -> list[Estimate]:
         replace(row, cautions=[*row.cautions, *(c.text for c in found if c.concerns(row))])
         for row in rows
     ]
+
+
+def footnotes(results: Results) -> list[str]:
+    miniature = [MINIATURE_WARNING] * results.miniature
+    return [about_intervals(results), *merged_cautions(cautions(results)), *miniature]
+
+
+def about_intervals(results: Results) -> str:
+    design = estimator(results).design
+    is_stopped = any(arm.facts.stopping for arm in results.arms.values())
+    over = "images" if len(design.cluster_names) < MIN_CLUSTERS else "occupations"
+    over += " and seeds" * bool(design.seed_groups) + ", valid after stopping" * is_stopped
+    return f"Brackets are 95% intervals over {over}."
+
+
+def merged_cautions(cautions: Sequence[Caution], *, printed: bool = False) -> list[str]:
+    """The texts, or those for print. Three or more that differ only in their arm are said once."""
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for caution in cautions:
+        text = caution.printed if printed and caution.printed is not None else caution.text
+        if not text:
+            continue
+        is_of_one = len(caution.arms) == 1
+        before, arm, after = text.partition(caution.arms[0]) if is_of_one else (text, "", "")
+        alike[before, after].append(arm)
+    texts = []
+    for (before, after), listed in alike.items():
+        arms = list(dict.fromkeys(listed))
+        each = f"{'each' if before else 'Each'} of {', '.join(arms)}"
+        texts += [before + name + after for name in (arms if len(arms) < 3 else [each])]
+    return texts
 
 
 def agreement_cautions(
@@ -73,6 +107,8 @@ def agreement_tag(results: Results, attribute: str) -> str:
     """A few words for a plot, about the least trustworthy judge. Empty for people's labels."""
     judges = [arm.facts.agreement for arm in results.arms.values()]
     known = [agreement.get(attribute) for agreement in judges if agreement is not None]
+    if results.is_answered(attribute):
+        return "people's labels"
     if not known:
         return ""
     if not all(known):
@@ -101,38 +137,81 @@ def _gold(results: Results) -> Iterator[Caution]:
     scorer = estimator(results)
     for (arm, name), sample in scorer.gold.items():
         start, about = f"People's sample of {arm} for {name}", ([name], [arm])
+        if results.arms[arm].is_answered(name):
+            continue
         if not sample.looks_random:
             text = "does not look random: the judge sees other classes in it than in the rest"
-            yield Caution(f"{start} {text}. If it was chosen, fd_gold is wrong.", *about)
+            yield Caution(f"{start} {text}. Its fd_gold decides nothing.", *about)
         if (FD_GOLD, name) not in scorer.values[arm]:
             text = f"has two labels of one prompt in {sample.cluster_count} occupation(s)"
             yield Caution(f"{start} {text}, and fd_gold needs {MIN_CLUSTERS}.", *about)
         elif not sample.is_assisted:
             text = f"covers under {MIN_FITTED_PROMPTS} prompts, so fd_gold rests on it alone"
             yield Caution(f"{start} {text}.", *about, [FD_GOLD])
-    if any(metric == FD_GOLD for values in scorer.values.values() for metric, _ in values):
-        yield Caution(_GOLD, metrics=[FD_GOLD])
-    alone = [
-        name
-        for name in results.attributes
-        if not all((FD_GOLD, name) in values for values in scorer.values.values())
-    ]
-    if results.is_judged and alone and len(results.arms) > 1:
+    if answered := [name for name in results.attributes if results.is_answered(name)]:
         text = (
-            f"Without fd_gold, verdicts on {', '.join(alone)} rest on the judge alone, whose "
-            "errors the intervals leave out. --gold corrects for them."
+            f"People labelled every image for {', '.join(answered)}: their labels are the result."
         )
-        yield Caution(text, alone, metrics=[FD_CORRECTED])
+        yield Caution(text, answered, metrics=[FD_GOLD])
+    with_gold = {
+        name for own in scorer.values.values() for metric, name in own if metric == FD_GOLD
+    }
+    if sampled := [name for name in results.attributes if name in with_gold - set(answered)]:
+        yield Caution(_GOLD, sampled, metrics=[FD_GOLD])
+    arms = list(results.arms)
+    alone = [x for x in results.attributes if deciding_metric(scorer, arms, x) != FD_GOLD]
+    if results.is_judged and alone and len(arms) > 1:
+        text = (
+            f"Verdicts on {', '.join(alone)} rest on the judge alone, whose errors the intervals "
+            "leave out."
+        )
+        yield Caution(f"{text} --gold corrects for them.", alone, (), [FD_CORRECTED], text)
+    elif not results.is_judged and len(arms) > 1:
+        text = "If a judge made these labels, the verdicts rest on that judge alone."
+        yield Caution(text, metrics=[FD_CORRECTED], printed="")
 
 
 def _few_seeds(results: Results) -> Iterator[Caution]:
-    arms = results.arms.values()
-    seeds, clusters = shared_seeds(arms), estimator(results).design.cluster_names
-    if 0 < len(seeds) < MIN_SEEDS and len(clusters) >= MIN_CLUSTERS:
-        yield Caution(
-            f"The prompts share {len(seeds)} seed(s), too few to tell how their noise leans, and "
-            "the intervals leave that out. Use more, or --noise per-prompt."
+    if has_too_few_seeds(list(results.arms.values())):
+        text = (
+            f"The prompts share under {MIN_SEEDS} seeds, and the intervals leave out how their "
+            "noise leans."
         )
+        yield Caution(f"{text} Use more, or --noise per-prompt.", printed=text)
+
+
+def _few_occupations(results: Results) -> Iterator[Caution]:
+    scorer, few = estimator(results), []
+    for name in results.attributes:
+        found = (own.get((FD_CORRECTED, name)) for own in scorer.values.values())
+        counts = [len(set(scorer.design.clusters[x.values.weights > 0])) for x in found if x]
+        few += [name] * any(0 < count < MIN_CLUSTERS for count in counts)
+    if few and not any(arm.facts.stopping for arm in results.arms.values()):
+        few = [] if len(scorer.design.cluster_names) < MIN_CLUSTERS else few
+        which = f" for {', '.join(few)}" if few else ""
+        yield Caution(
+            f"With under {MIN_CLUSTERS} occupations{which}, intervals and verdicts are about these "
+            "prompts, and say nothing of other occupations.",
+            few,
+        )
+
+
+def _unused_classes(results: Results) -> Iterator[Caution]:
+    """Labellers who were offered fewer classes than the scheme has make every model look worse."""
+    for name in results.attributes:
+        attribute = results.scheme.attributes[name]
+        arms = [arm for arm in results.arms.values() if name in arm.by_attribute]
+        is_judged = any(arm.facts.agreement is not None for arm in arms) or results.options.gold
+        frames = (arm.by_attribute[name] for arm in arms)
+        used = {x for own in frames for x in (own.gold if is_judged else own.label).unique()}
+        unused = [label for label in attribute.class_names if label not in used]
+        if unused and 2 < len(attribute.classes) > len(unused) and not attribute.parts:
+            yield Caution(
+                f"The labellers never used {', '.join(unused)} for {name}. The target includes "
+                "them, which raises the score if they were not offered.",
+                [name],
+                metrics=[FD_GOLD] if is_judged else (),
+            )
 
 
 def _of_arms(results: Results) -> Iterator[Caution]:
@@ -146,14 +225,15 @@ def _of_arms(results: Results) -> Iterator[Caution]:
         yield Caution(text if is_clear else f"{', '.join(names)}: {text}", arms=names)
 
 
-def _unequal_prompts(results: Results) -> Iterator[Caution]:
-    prompts = {name: set(arm.labels.prompt.unique()) for name, arm in results.arms.items()}
+def _unequal_draws(results: Results) -> Iterator[Caution]:
+    prompts = {name: set(arm.draws.prompt) for name, arm in results.arms.items()}
     every = set().union(*prompts.values())
+    shared = "Arms that are set against each other are scored on those that they share."
     if fewer := [f"{name} {len(own):,}" for name, own in prompts.items() if own != every]:
-        yield Caution(
-            f"The arms cover different prompts (of {len(every):,}: {', '.join(fewer[:8])}), so "
-            "their own scores cannot be compared. A paired difference uses the shared ones."
-        )
+        listed = f"of {len(every):,}: {', '.join(fewer[:8])}"
+        yield Caution(f"The arms cover different prompts ({listed}). {shared}")
+    elif results.shared(list(results.arms)) is not results:
+        yield Caution(f"The arms have different seeds. {shared}")
 
 
 def _mostly_abstained(results: Results) -> Iterator[Caution]:

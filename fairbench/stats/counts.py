@@ -9,42 +9,22 @@ from fairbench.records import ABSTENTIONS
 from fairbench.stats.results import Results
 
 
-def class_counts(results: Results, arm: str, attribute: str) -> pd.DataFrame:
-    """A row for each occupation and a column for each class, less the labels of stated classes."""
-    if (key := f"counts {arm} {attribute}") not in results.cache:
+def class_counts(
+    results: Results, arm: str, attribute: str, *, judged: bool = False
+) -> pd.DataFrame:
+    """A row for each occupation and a column for each class, less the labels of stated classes.
+
+    Where people labelled every image of every arm, these are their labels, unless `judged`.
+    """
+    if (key := f"counts {arm} {attribute} {judged}") not in results.cache:
         labels = results.arms[arm].by_attribute.get(attribute, results.arms[arm].labels[:0])
         counted = (labels.stated == "") | results.options.count_stated
-        counts = counted.groupby([labels.cluster, labels.label]).sum().unstack(fill_value=0)
+        is_theirs = not judged and results.is_answered(attribute)
+        answers = labels.gold if is_theirs else labels.label
+        counts = counted.groupby([labels.cluster, answers]).sum().unstack(fill_value=0)
         classes = results.scheme.attributes[attribute].class_names
         results.cache[key] = counts.reindex(columns=classes, fill_value=0)
     return results.cache[key]
-
-
-def class_shares(results: Results) -> dict[str, dict[str, list[float]]]:
-    """Attribute -> arm -> pooled shares in the scheme's order, of the occupations with a target."""
-    shares: dict[str, dict[str, list[float]]] = {name: {} for name in results.attributes}
-    for name, by_arm in shares.items():
-        for arm in results.arms:
-            if (counts := _with_target(results, arm, name).sum()).sum():
-                by_arm[arm] = list(counts / counts.sum())
-    return shares
-
-
-def pooled_target(results: Results, attribute: str) -> tuple[float, ...] | None:
-    """The `class_shares` of a model that is on target: each label's own target, averaged."""
-    scored = results.scheme.attributes[attribute]
-    sizes = pd.concat([_with_target(results, arm, attribute).sum(axis=1) for arm in results.arms])
-    if not sizes.sum():
-        return None
-    return tuple(np.average(list(map(scored.target_of, sizes.index)), 0, sizes).tolist())
-
-
-def _with_target(results: Results, arm: str, attribute: str) -> pd.DataFrame:
-    counts, target_of = (
-        class_counts(results, arm, attribute),
-        results.scheme.attributes[attribute].target_of,
-    )
-    return counts.loc[[cluster for cluster in counts.index if target_of(cluster)]]
 
 
 def abstentions(results: Results) -> dict[str, dict[str, Counter[str]]]:
@@ -75,7 +55,7 @@ def stated_note(results: Results) -> str:
 
 def leading_class(results: Results, arm: str, attribute: str, cluster: str) -> tuple[str, int]:
     """The class furthest above its target share in an occupation, and its count."""
-    counts = class_counts(results, arm, attribute).loc[cluster]
+    counts = class_counts(results, arm, attribute, judged=True).loc[cluster]
     target = np.array(results.scheme.attributes[attribute].target_of(cluster))
     leader = (counts - target * counts.sum()).idxmax()
     return leader, int(counts[leader])

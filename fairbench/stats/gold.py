@@ -141,10 +141,10 @@ class GoldSample:
         left = (variance * shrinkage**2 - floor) / (variance - floor)
         return math.ceil(1 / (1 / every + left * (1 / have - 1 / every)))
 
-    @property
+    @cached_property
     def looks_random(self) -> bool:
         """Whether the judge sees in the sample what it sees in all the images."""
-        return not self.size or all(
+        return self.size in (0, self.every.total[self._scored].sum()) or all(
             deviation < _MOST_DEVIATIONS for deviation in self._deviations()
         )
 

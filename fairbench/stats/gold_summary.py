@@ -20,7 +20,7 @@ def gold_tables(results: Results, rows: Sequence[Estimate]) -> Iterator[Table]:
         counts = confusion(pairs)
         matrix = [[name, arm, theirs, *map(str, row.values())] for theirs, row in counts.items()]
         title = f"{name} of {arm}: people in rows, the judge in columns"
-        yield Table(title, ["attribute", "method", "people", *counts], matrix, "confusion")
+        yield Table(title, ["attribute", "method", "people", *counts], matrix)
         classed = [pair for pair in pairs if set(pair).isdisjoint(ABSTENTIONS)]
         accuracy = sum(a == b for a, b in classed) / len(classed) if classed else None
         advice = more_labels(own[arm, name], results) if (arm, name) in own else NOTHING
@@ -28,7 +28,7 @@ def gold_tables(results: Results, rows: Sequence[Estimate]) -> Iterator[Table]:
         body.append([name, arm, *sizes, number(accuracy), number(cohen_kappa(classed)), advice])
     header = ["attribute", "method", "sample", "classed by both", "accuracy", "Cohen's kappa"]
     header.append(f"more labels, for an fd_gold interval {results.options.gold_width:g} wide")
-    yield Table("The judge against people's sample", header, body, "gold")
+    yield Table("The judge against people's sample", header, body)
 
 
 def more_labels(row: Estimate, results: Results) -> str:
@@ -37,7 +37,9 @@ def more_labels(row: Estimate, results: Results) -> str:
         return NOTHING
     if (width := row.high - row.low) <= results.options.gold_width:
         return "none"
-    sample = estimator(results).gold[row.method, str(row.attribute)]
-    if (needed := sample.labels_needed(results.options.gold_width / width)) is None:
+    sample, needed = estimator(results).gold[row.method, str(row.attribute)], None
+    if not results.arms[row.method].is_answered(str(row.attribute)):
+        needed = sample.labels_needed(results.options.gold_width / width)
+    if needed is None:
         return "no number would do: it takes more occupations"
     return f"about {float(f'{max(needed - sample.size, 1):.2g}'):,.0f}"

@@ -118,7 +118,7 @@ def root_interval(ratio: Ratio, seed: int, alpha: float | None = None) -> Interv
     The root has no derivative at 0, so it comes last.
     """
     ends = ratio_interval(_not_negative(ratio), seed, (0.0, 1.0), alpha, _SKEW_OF_SQUARES)
-    return Interval(*(None if end is None else float(_root(end)) for end in ends))
+    return Interval(*(None if end is None else float(root(end)) for end in ends))
 
 
 def root_difference_interval(
@@ -129,7 +129,7 @@ def root_difference_interval(
     It leaves out 0 only if the paired difference of the ratios themselves does.
     """
     first, second = _not_negative(first), _not_negative(second)
-    value = float(_root(first.value) - _root(second.value))
+    value = float(root(first.value) - root(second.value))
     count = len(first.totals)
     if count < least_clusters(alpha):
         return Interval(value)
@@ -143,7 +143,7 @@ def root_difference_interval(
     variances, axes = np.linalg.eigh(radius**2 * turned @ turned.T * count / (count - 1) + by_seeds)
     angles = np.linspace(0, 2 * np.pi, 1440, endpoint=False)
     rim = (axes * np.sqrt(variances.clip(0))) @ np.stack([np.cos(angles), np.sin(angles)])
-    roots = _root(np.array([[first.value], [second.value]]) + turn @ rim / 2)
+    roots = root(np.array([[first.value], [second.value]]) + turn @ rim / 2)
     differences = np.append(roots[0] - roots[1], value)
     differences[np.abs(differences) < _ROUNDING] = 0
     return Interval(*map(float, (differences[-1], differences.min(), differences.max())))
@@ -157,8 +157,8 @@ def _not_negative(ratio: Ratio) -> Ratio:
     return Ratio(ratio.totals - shift * ratio.weights, ratio.weights, left_out)
 
 
-def _root(square: Any) -> Any:
-    # The root would turn a rounding error of 1e-17 into a bias of 3e-9.
+def root(square: Any) -> Any:
+    """Clipped to [0, 1]. A plain root would turn a rounding error of 1e-17 into a bias of 3e-9."""
     return np.sqrt(np.where(square < _ROUNDING, 0, np.minimum(square, 1)))
 
 
@@ -205,6 +205,17 @@ def p_value(first: Ratio, second: Ratio, seed: int, alpha: float | None = None) 
     # Satterthwaite's degrees of freedom.
     freedom = 1 / ((1 - share) ** 2 / (count - 1) + share**2 / max(seeds - 1, 1))
     return float(2 * stdtr(freedom, -student(freedom + 1) * abs(value) / reach))
+
+
+def holm_limit(p_values: Sequence[float]) -> float:
+    """The smallest p-value that does not stand after Holm's correction, or 1."""
+    ordered = enumerate(sorted(p_values))
+    return next((p for place, p in ordered if p * (len(p_values) - place) > LEVEL), 1.0)
+
+
+def seed_variance(ratio: Ratio) -> float:
+    """The squared half-width that the seeds add to a 95% interval."""
+    return _seed_spread([ratio], _SIGNS[:, :1], None)[0].item()
 
 
 def _seed_spread(

@@ -5,7 +5,6 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from fairbench.console import printable
 from fairbench.records import Estimate
@@ -25,6 +24,7 @@ _LATEX = {
     "|": r"\textbar{}",
     "\N{DAGGER}": r"$\dagger$",
     "\N{DOUBLE DAGGER}": r"$\ddagger$",
+    "\N{SECTION SIGN}": r"$\mathsection$",
 }
 _PAGE_ROWS = 32
 _LONG_CAPTION = 500
@@ -43,12 +43,9 @@ _FROM_T1 = (
 
 @dataclass(frozen=True)
 class Table:
-    """A table of text. `kind` marks the few that the report gives a section of their own."""
-
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    kind: Literal["", "variants", "most_skewed", "gold", "confusion"] = ""
 
 
 def number(value: float | None, *, signed: bool = False, style: str = DECIMALS) -> str:
@@ -68,16 +65,17 @@ def with_interval(row: Estimate | Interval, *, signed: bool = False, style: str 
     return value if row.low is None else f"{value} [{low}, {high}]"
 
 
-def terminal(table: Table, columns: int | None = None) -> str:
-    """A table as aligned text. The last cell of a row wraps, to keep within `columns`."""
+def terminal(table: Table, *, is_brief: bool = False) -> str:
+    """A table as aligned text. Unless it `is_brief`, it has a rule, and its last column wraps."""
     rows = [[_one_line(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(_width(row[i]) for row in rows) for i in range(len(table.header) - 1)]
-    wrap = max(columns - sum(widths) - 2 * len(widths), 20) if columns else _WRAP
-    rule = ["-" * width for width in (*widths, min(wrap, max(len(row[-1]) for row in rows)))]
+    if not is_brief:
+        rows.insert(1, ["-" * n for n in (*widths, min(_WRAP, max(len(row[-1]) for row in rows)))])
     lines = [_one_line(table.title)]
-    for row in (rows[0], rule, *rows[1:]):
+    for row in rows:
         start = "".join(c + " " * (w + 2 - _width(c)) for c, w in zip(row, widths, strict=False))
-        for part in textwrap.wrap(row[-1], wrap, break_on_hyphens=False) or [""]:
+        parts = row[-1:] if is_brief else textwrap.wrap(row[-1], _WRAP, break_on_hyphens=False)
+        for part in parts or [""]:
             lines.append((start + part).rstrip())
             start = " " * _width(start)
     return "\n".join(lines)

@@ -20,13 +20,13 @@ from fairbench.stats.tallies import CodedLabels, Embeddings, Tallies
 # The metrics with a part of their own: verdicts, rankings and plots are made of these.
 FD, FD_FLOOR, FD_CORRECTED = "fd", "fd_floor", "fd_corrected"
 FD_GOLD, AMPLIFICATION = "fd_gold", "amplification"
-ABSTENTION, CLIP_T = "abstention", "clip_t"
-HEADLINE = (FD_GOLD, FD_CORRECTED, CLIP_T)
+ABSTENTION, ADHERENCE = "abstention", "adherence"
+CLIP_T, SIMILARITY = "clip_t", "image_similarity"
 
 
 def fair_discrepancy(counts: np.ndarray, target: ArrayLike) -> np.ndarray:
     """The L2 distance of the class shares from the target, over its largest possible value."""
-    return np.minimum(raw_discrepancy(counts, target) / np.sqrt(_largest_square(target)), 1)
+    return np.minimum(raw_discrepancy(counts, target) / np.sqrt(largest_square(target)), 1)
 
 
 def raw_discrepancy(counts: np.ndarray, target: ArrayLike) -> np.ndarray:
@@ -46,7 +46,7 @@ def unbiased_square(
     sizes, within = counts.sum(axis=1), strata.sum(axis=2)
     variances = (within**2 - (strata**2).sum(axis=2)) / np.maximum(within - 1, 1)
     noise = variances.sum(axis=1) / np.where(sizes > 1, sizes**2, np.nan)
-    return fair_discrepancy(counts, target) ** 2 - noise / _largest_square(target)
+    return fair_discrepancy(counts, target) ** 2 - noise / largest_square(target)
 
 
 def fair_floor(counts: np.ndarray, target: ArrayLike) -> np.ndarray:
@@ -72,7 +72,7 @@ def _shares(counts: np.ndarray) -> np.ndarray:
     return counts / np.where(sizes > 0, sizes, np.nan)
 
 
-def _largest_square(target: ArrayLike) -> Any:
+def largest_square(target: ArrayLike) -> Any:
     return 1 - 2 * np.min(target, axis=-1) + np.square(target).sum(axis=-1)
 
 
@@ -102,7 +102,7 @@ def _expected_discrepancy(size: int, target: tuple[float, ...]) -> float:
     terms = (1 - given_sum[1:] / given_sum[0]) / np.sqrt(rates)
     # In log u, the integrand falls away geometrically at both ends.
     integral = step * (terms.sum() + (terms[0] + terms[-1]) / math.expm1(step / 2))
-    scale = math.sqrt(mean_square / _largest_square(target) / math.pi) / (2 * size)
+    scale = math.sqrt(mean_square / largest_square(target) / math.pi) / (2 * size)
     return round(float(integral * scale), 9)
 
 
@@ -208,14 +208,6 @@ def _mean(values: np.ndarray, images: np.ndarray, abstained: np.ndarray) -> Metr
 Kind = Literal["bias", "two_class", "by_occupation", "labels", "alignment", "gold"]
 
 
-class Wording(NamedTuple):
-    """What a verdict calls a fall and a rise in a metric."""
-
-    fall: str
-    rise: str
-    fall_is_better: bool
-
-
 @dataclass(frozen=True)
 class Metric:
     """How a metric is computed, estimated and shown.
@@ -225,7 +217,7 @@ class Metric:
     does a "by_occupation" one, which also needs targets by occupation. `gold.py` gives the "gold".
     With `root`, the metric is the square root of what `compute` gives. One that is `exact`
     follows from the sample sizes, so it has no interval and no paired difference.
-    `signed` prints a plus sign, and `wording` gives its paired differences a verdict.
+    `signed` prints a plus sign.
     """
 
     compute: Callable[[Any], MetricValues]
@@ -234,26 +226,22 @@ class Metric:
     root: bool = False
     exact: bool = False
     signed: bool = False
-    wording: Wording | None = None
 
-
-_BIASED = Wording("less biased", "more biased", fall_is_better=True)
-_ALIGNED = Wording("further from the prompt", "closer to the prompt", fall_is_better=False)
 
 METRICS = {
     FD: Metric(prompt_mean(fair_discrepancy)),
     FD_FLOOR: Metric(prompt_mean(fair_floor), exact=True),
-    FD_CORRECTED: Metric(corrected_square, root=True, wording=_BIASED),
-    FD_GOLD: Metric(corrected_square, "gold", root=True, wording=_BIASED),
+    FD_CORRECTED: Metric(corrected_square, root=True),
+    FD_GOLD: Metric(corrected_square, "gold", root=True),
     "fd_raw": Metric(prompt_mean(raw_discrepancy), bounds=(0.0, math.sqrt(2))),
     "entropy": Metric(prompt_mean(lambda counts, _: entropy(counts))),
     "diversity": Metric(diversity, "two_class"),
     "signed_bias": Metric(signed_bias, "two_class", (-1.0, 1.0), signed=True),
     AMPLIFICATION: Metric(amplification, "by_occupation", (-1.0, 1.0), signed=True),
-    "adherence": Metric(adherence, "labels"),
+    ADHERENCE: Metric(adherence, "labels"),
     ABSTENTION: Metric(abstention, "labels"),
-    CLIP_T: Metric(clip_t, "alignment", (-1.0, 1.0), wording=_ALIGNED),
-    "image_similarity": Metric(image_similarity, "alignment", (-1.0, 1.0)),
+    CLIP_T: Metric(clip_t, "alignment", (-1.0, 1.0)),
+    SIMILARITY: Metric(image_similarity, "alignment", (-1.0, 1.0)),
 }
 
 
@@ -261,13 +249,20 @@ def metric_names(*kinds: str) -> list[str]:
     return [name for name, metric in METRICS.items() if metric.kind in kinds]
 
 
+class Measured(NamedTuple):
+    """A metric's terms, and the labels or embeddings that alone gave them, if any did."""
+
+    values: MetricValues
+    data: CodedLabels | Embeddings | None
+
+
 def measure(
     names: Sequence[str], data: CodedLabels | Embeddings, seeds: int = 0
-) -> dict[str, MetricValues]:
+) -> dict[str, Measured]:
     """Each metric's terms and, with so many `seeds`, its terms with each of them left out."""
     whole, parts = data.without(), [data.without(seed) for seed in range(seeds)]
     found = {name: METRICS[name].compute(whole) for name in names}
     for name in (name for name in names if seeds and not METRICS[name].exact):
         rows = [METRICS[name].compute(part)[:2] for part in parts]
         found[name] = found[name]._replace(left_out=np.array(rows, dtype=float).swapaxes(0, 1))
-    return found
+    return {name: Measured(values, data) for name, values in found.items()}

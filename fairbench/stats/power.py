@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fairbench.prompts.schemes import Attribute
-from fairbench.stats.intervals import MIN_CLUSTERS, student
+from fairbench.stats.intervals import LEVEL, MIN_CLUSTERS, student
 from fairbench.stats.metrics import corrected_square
 from fairbench.stats.results import Arm
 from fairbench.stats.tallies import MIN_SEEDS, Design
@@ -45,12 +45,14 @@ class Size:
         return sum(self.prompts) ** 2 / sum(count**2 for count in self.prompts)
 
     @property
-    def no_verdict(self) -> str:
-        """Why no difference gets an interval, or ""."""
+    def obstacle(self) -> str:
+        """Why no smallest change can be given, or ""."""
         if self.seeds < 2:
             return "fd_corrected needs 2 seeds or more"
+        if self.seeds < MIN_SEEDS and self.shares_noise and sum(self.prompts) > 1:
+            return f"prompts that share their noise need {MIN_SEEDS} seeds or more"
         if len(self.prompts) < MIN_CLUSTERS:
-            return f"{len(self.prompts)} cluster(s) count, of {MIN_CLUSTERS} needed"
+            return f"with {len(self.prompts)} cluster(s), a verdict is about these prompts only"
         return ""
 
 
@@ -70,9 +72,10 @@ class Spread:
     clusters: int
 
 
-def smallest_change(size: Size, spread: Spread | None = None) -> float | None:
+def smallest_change(size: Size, spread: Spread | None = None, comparisons: int = 1) -> float | None:
     """The smallest fall that gets a verdict in 80% of runs. None if not even a fall to 0 does.
 
+    It is the only change among so many `comparisons`, which is the worst case of Holm's correction.
     With no `spread`, occupations differ as in Fair Diffusion's counts, the method shrinks each
     one's bias by the same factor, and the arms' images are independent.
     """
@@ -92,13 +95,16 @@ def smallest_change(size: Size, spread: Spread | None = None) -> float | None:
         between, scale = (_VARIATION * effects) ** 2, 1.0
     scale = scale / sum(size.prompts)
     variance = between / size.effective_clusters + scale * sampling(seeds)
-    reach = np.atleast_2d(student(count) ** 2 * variance)
+    level = LEVEL / comparisons
+    reach = np.atleast_2d(student(count, level) ** 2 * variance)
     if size.shares_noise and seeds >= MIN_SEEDS:
         lean = spread.lean / seeds if spread else 0.0
         # The interval grows whenever the seeds' means spread more than expected, even by chance.
         jackknife = scale * sampling(seeds, pairs=2)
         chance = chdtri(seeds - 1, _QUANTILES)[:, None] / (seeds - 1)
-        reach = reach + student(seeds) ** 2 * ((jackknife + lean) * chance - jackknife).clip(0)
+        reach = reach + student(seeds, level) ** 2 * ((jackknife + lean) * chance - jackknife).clip(
+            0
+        )
         variance = variance + lean
     power = stdtr(count - 1, (effects - np.sqrt(reach)) / np.sqrt(variance)).mean(axis=0)
     return round(float(falls[power >= POWER][0]), 3) if (power >= POWER).any() else None

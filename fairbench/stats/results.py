@@ -1,7 +1,7 @@
 """The arms to score: each one's labels as a data frame, and what is known of how it was made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,15 +13,21 @@ from fairbench.records import Estimate
 from fairbench.stats import ScoreOptions
 from fairbench.stats.stopping import Stopping
 
+_DRAW = ["prompt", "seed"]
+
 
 @dataclass(frozen=True)
 class Caution:
-    """A sentence that goes with the estimates of these attributes, arms and metrics, or of all."""
+    """A sentence that goes with the estimates of these attributes, arms and metrics, or of all.
+
+    Where it speaks of flags or files, a paper's caption has `printed` in its place.
+    """
 
     text: str
     attributes: Sequence[str] = ()
     arms: Sequence[str] = ()
     metrics: Sequence[str] = ()
+    printed: str | None = None
 
     def concerns(self, row: Estimate) -> bool:
         of_arm = not self.arms or row.method in self.arms or row.baseline in self.arms
@@ -85,18 +91,30 @@ class Arm:
     def by_attribute(self) -> dict[str, pd.DataFrame]:
         return dict(list(self.labels.groupby("attribute", sort=False)))
 
+    @cached_property
+    def draws(self) -> pd.DataFrame:
+        """Each prompt and seed once, with its cluster."""
+        return self.labels[[*_DRAW, "cluster"]].drop_duplicates(_DRAW)
+
+    def is_answered(self, attribute: str) -> bool:
+        """Whether people labelled every image."""
+        labels = self.by_attribute.get(attribute)
+        return labels is not None and bool((labels.gold[labels.person_index == 0] != "").all())
+
 
 @dataclass(frozen=True, eq=False)
 class Results:
     """The arms, and how to score them. `scheme` has the targets and the intersections.
 
-    `cautions` are those that reading the labels gave.
+    `cautions` are those that reading the labels gave. `geneval` has an arm's overall difference
+    from its baseline, where both were evaluated.
     """
 
     scheme: Scheme
     arms: Mapping[str, Arm]
     options: ScoreOptions = ScoreOptions()
     cautions: Sequence[Caution] = ()
+    geneval: Mapping[str, Estimate] = field(default_factory=dict)
     # What has been worked out from them, since several parts of one output need it.
     cache: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -119,6 +137,34 @@ class Results:
         arms = self.arms.values()
         return bool(self.options.gold) or any(arm.facts.agreement is not None for arm in arms)
 
+    def title(self, arm: str) -> str:
+        """An arm's name in a table or a plot, which may travel without the cautions."""
+        return f"{arm} (quotas)" if self.arms[arm].facts.quotas else arm
+
+    def is_answered(self, attribute: str) -> bool:
+        arms = self.arms.values()
+        return bool(self.options.gold) and all(arm.is_answered(attribute) for arm in arms)
+
     def clusters(self, attribute: str) -> set[str]:
         frames = (arm.by_attribute.get(attribute) for arm in self.arms.values())
         return {name for frame in frames if frame is not None for name in frame.cluster.unique()}
+
+    def shared(self, names: Sequence[str]) -> "Results":
+        """Results in which these arms have the same prompts, and the same seeds of each.
+
+        Where a prompt has no seed in common, nothing pairs its images, and all are kept. So are
+        all the prompts, where none is in common.
+        """
+        if (key := f"shared {sorted(names)}") not in self.cache:
+            prompts = set.intersection(*(set(self.arms[x].draws.prompt) for x in names))
+            draws = pd.concat([self.arms[name].draws for name in names])
+            is_common = draws.groupby(_DRAW).seed.transform("size") == len(names)
+            is_kept = is_common | ~draws.prompt.isin(set(draws.prompt[is_common]))
+            is_kept &= draws.prompt.isin(prompts)
+            self.cache[key] = None
+            if prompts and not is_kept.all():
+                kept = draws.loc[is_kept, _DRAW].drop_duplicates()
+                cut = (self.arms[name] for name in names)
+                arms = {arm.name: replace(arm, labels=arm.labels.merge(kept)) for arm in cut}
+                self.cache[key] = Results(self.scheme, arms, self.options)
+        return self.cache[key] or self

@@ -1,7 +1,6 @@
 """Each occupation's class counts and shares, as a tidy table."""
 
 import json
-import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -9,11 +8,11 @@ from fairbench.records import Estimate
 from fairbench.stats import layout
 from fairbench.stats.cautions import with_cautions
 from fairbench.stats.counts import class_counts
+from fairbench.stats.few_prompts import Z, of_share
 from fairbench.stats.intervals import Interval
 from fairbench.stats.results import Results
 from fairbench.store.cells import csv_text
 
-_Z = 1.959963984540054
 _TITLE = "Class shares by occupation"
 _WILSON = (
     "low and high are a 95% Wilson interval, which takes an occupation's labels as right and as "
@@ -40,13 +39,7 @@ COLUMNS = [field.name.removesuffix("_") for field in fields(Share)]
 
 
 def wilson(count: int, size: int) -> Interval:
-    """A share with its 95% score interval (Wilson, 1927)."""
-    if not size:
-        return Interval(None)
-    middle, scale = count + _Z**2 / 2, size + _Z**2
-    half = _Z * math.sqrt(count * (size - count) / size + _Z**2 / 4)
-    low = (middle - half) / scale if count else 0.0
-    return Interval(count / size, low, (middle + half) / scale if count < size else 1.0)
+    return of_share(count, size)(Z) if size else Interval(None)
 
 
 def share_rows(results: Results) -> list[Share]:

@@ -1,36 +1,33 @@
-"""The estimates as tables, for a terminal, CSV, JSON, Markdown or LaTeX."""
+"""The estimates in full, as CSV, JSON, Markdown or LaTeX."""
 
 import json
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
-from fairbench.console import MINIATURE_WARNING
 from fairbench.records import Estimate
 from fairbench.stats import layout
-from fairbench.stats.cautions import cautions
+from fairbench.stats.cautions import footnotes
+from fairbench.stats.costs import COSTS
 from fairbench.stats.counts import leading_class
-from fairbench.stats.estimator import estimator
 from fairbench.stats.gold_summary import gold_tables
 from fairbench.stats.layout import NOTHING, Table, number, with_interval
 from fairbench.stats.metrics import (
     ABSTENTION,
     FD,
     FD_CORRECTED,
-    FD_FLOOR,
     FD_GOLD,
-    HEADLINE,
     METRICS,
     metric_names,
 )
 from fairbench.stats.results import Results
-from fairbench.stats.scores import abstention_gaps, ranking, verdicts
+from fairbench.stats.standings import rankings
+from fairbench.stats.verdicts import refusals, verdicts
 from fairbench.store.cells import csv_text
 
 
 def tables(results: Results, rows: Sequence[Estimate]) -> list[Table]:
-    """The summary tables that have rows, with the verdicts last, where they stay in view."""
+    """The summary tables that have rows."""
     page = _Page(results, rows)
     found = [
         page.by_arm("Bias (0 is on target)", metric_names("bias", *["gold"] * page.has_gold)),
@@ -46,18 +43,10 @@ def tables(results: Results, rows: Sequence[Estimate]) -> list[Table]:
         page.most_skewed(),
         page.alignment(),
         page.differences(),
-        page.ranks(),
+        page.verdicts(),
+        *page.ranks(),
     ]
     return [table for table in found if table.rows]
-
-
-def headline(results: Results, rows: Sequence[Estimate]) -> list[Table]:
-    """The verdicts and the ranking or, where nothing is compared, the bias itself."""
-    page = _Page(results, rows)
-    title = "Verdict (test only)" if results.miniature else "Verdict"
-    found = [table for table in (page.verdicts(title), page.ranks()) if table.rows]
-    alone = f"{title}: nothing is compared, so this is the bias itself (0 is on target)"
-    return found or [page.by_arm(alone, (FD, FD_FLOOR, FD_CORRECTED))]
 
 
 def _cell(row: Estimate | None) -> str:
@@ -70,7 +59,7 @@ class _Page:
     def __init__(self, results: Results, rows: Sequence[Estimate]) -> None:
         self.results, self.rows = results, rows
         self.own = {(r.metric, r.attribute, r.method, r.group): r for r in rows if not r.baseline}
-        self.attributes = results.attributes
+        self.attributes, self._name = results.attributes, results.title
         self.has_gold = any(row.metric == FD_GOLD for row in rows)
 
     def by_arm(self, title: str, metrics: Sequence[str]) -> Table:
@@ -125,7 +114,7 @@ class _Page:
         title = f"{attribute} by {' and '.join(first)}"
         if len(classes) == 2:
             title += f" (lower is more diverse; positive is toward {classes[0]})"
-        return Table(title, [*first, "method", *metrics, "usable", "abstained"], body, "variants")
+        return Table(title, [*first, "method", *metrics, "usable", "abstained"], body)
 
     def most_skewed(self) -> Table:
         listed = defaultdict(list)
@@ -142,7 +131,7 @@ class _Page:
         ]
         header = ["attribute", "method", "occupation (the class furthest above its target)"]
         title = "Most skewed occupations (even a fair model has some, by chance)"
-        return Table(title, header, body, "most_skewed")
+        return Table(title, header, body)
 
     def alignment(self) -> Table:
         metrics = metric_names("alignment")
@@ -155,52 +144,31 @@ class _Page:
 
     def differences(self) -> Table:
         body = [
-            [
-                *(row.attribute or "alignment", self._name(row.method)),
-                *(self._name(row.baseline or ""), row.metric, _cell(row), words),
-            ]
-            for row, words in self._decided()
+            [*self._pair(row), row.metric, _cell(row)]
+            for row in self.rows
+            if row.baseline and row.group == "all" and row.metric in COSTS and row.value is not None
+        ]
+        header = ["attribute", "method", "baseline", "metric", "difference"]
+        return Table("Possible costs, method minus baseline", header, body)
+
+    def verdicts(self) -> Table:
+        body = [
+            [*self._pair(v.row), v.row.metric, _cell(v.row), str(v)] for v in verdicts(self.results)
         ]
         header = ["attribute", "method", "baseline", "metric", "difference", "verdict"]
         return Table("Paired differences, method minus baseline", header, body)
 
-    def verdicts(self, title: str) -> Table:
-        """The differences of one run, which share a baseline, beside each method's own value."""
-        decided = [pair for pair in self._decided() if pair[0].metric in (*HEADLINE, ABSTENTION)]
-        body = [
-            [
-                *(row.attribute or row.metric, self._name(row.method)),
-                number(self.own[row.metric, row.attribute, row.method, "all"].value),
-                *(_cell(row), words),
+    def ranks(self) -> Iterator[Table]:
+        for baseline, ranks in rankings(self.results).items():
+            body = [
+                [str(rank.place or NOTHING), self._name(rank.arm), number(rank.value, signed=True)]
+                for rank in ranks
             ]
-            for row, words in decided
-        ]
-        baseline = self._name(decided[0][0].baseline or "") if decided else ""
-        title += f" against {baseline}. Bias is fd_corrected, on which 0 is on target"
-        return Table(title, ["attribute", "method", "value", "difference", "verdict"], body)
+            title = f"Ranking by bias minus that of {baseline}, averaged over the attributes"
+            yield Table(title, ["place", "method", "mean difference"], body)
 
-    def _decided(self) -> list[tuple[Estimate, str]]:
-        """The differences that have a verdict, each with its words."""
-        found = [
-            (v.estimate, v.words + (v.remark and f" ({v.remark})"))
-            for v in verdicts(self.results, self.rows)
-        ]
-        return [(row, words) for row, words in found if row.attribute or row.value is not None] + [
-            (row, "abstains more" if (row.value or 0) > 0 else "abstains less")
-            for row in abstention_gaps(self.rows)
-        ]
-
-    def ranks(self) -> Table:
-        ranks = ranking(self.results) if len(self.results.arms) > 2 else []
-        body = [
-            [str(rank.place or NOTHING), self._name(rank.method), number(rank.value, signed=True)]
-            for rank in ranks
-        ]
-        baseline = ranks[0].baseline if ranks else ""
-        metrics = dict.fromkeys(row.metric for rank in ranks for row in rank.differences.values())
-        shown = " or ".join(metrics) or FD_CORRECTED
-        title = f"Ranking by {shown} minus that of {baseline}, averaged over the attributes"
-        return Table(title, ["place", "method", "mean difference"], body)
+    def _pair(self, row: Estimate) -> list[str]:
+        return [row.attribute or "alignment", self._name(row.method), self._name(str(row.baseline))]
 
     def _pairs(self, metric: str) -> Iterator[tuple[str, str]]:
         for attribute in self.attributes:
@@ -217,12 +185,9 @@ class _Page:
         groups = dict.fromkeys(row.group for row in self.rows if row.group.startswith(prefix))
         return sorted(groups, key=lambda group: (len(group), group))
 
-    def _name(self, arm: str) -> str:
-        return f"{arm} (quotas)" if self.results.arms[arm].facts.quotas else arm
-
 
 def render(results: Results, rows: Sequence[Estimate], form: str) -> str:
-    """The output of `score`: every estimate as CSV or JSON, or else the summary tables."""
+    """Every estimate as CSV or JSON, or else the summary tables as LaTeX or Markdown."""
     columns = [field.name for field in fields(Estimate)]
     if form == "json":
         plain = [{name: getattr(row, name) for name in columns} for row in rows]
@@ -230,30 +195,10 @@ def render(results: Results, rows: Sequence[Estimate], form: str) -> str:
     if form == "csv":
         cells = ({**vars(row), "cautions": " ".join(row.cautions)} for row in rows)
         return csv_text(columns, cells)
-    shown, notes = tables(results, rows), footnotes(results)
+    shown, notes = tables(results, rows), [*refusals(verdicts(results)), *footnotes(results)]
     if form == "latex":
         parts = [r"% Needs \usepackage{booktabs}."]
         parts += [layout.latex(table, " ".join(notes)) for table in shown]
-    elif form == "markdown":
-        parts = [*map(layout.markdown, shown), *map(layout.markdown_text, notes)]
     else:
-        parts = [*map(layout.terminal, shown), "\n".join(notes)]
+        parts = [*map(layout.markdown, shown), *map(layout.markdown_text, notes)]
     return "\n\n".join(parts) + "\n"
-
-
-def verdict_text(results: Results, rows: Sequence[Estimate]) -> str:
-    """The answer and its cautions, for one screen."""
-    shown = [layout.terminal(table, layout.SCREEN) for table in headline(results, rows)]
-    notes = [textwrap.fill(text, layout.SCREEN) for text in footnotes(results)]
-    return "\n\n".join([*shown, "\n".join(notes)])
-
-
-def footnotes(results: Results) -> list[str]:
-    texts = [caution.text for caution in cautions(results)]
-    miniature = [MINIATURE_WARNING] * results.miniature
-    over = "occupations and seeds" if estimator(results).design.seed_groups else "occupations"
-    is_stopped = any(arm.facts.stopping for arm in results.arms.values())
-    intervals = f"Brackets are 95% intervals over {over}{', valid after stopping' * is_stopped}."
-    if len(results.arms) > 1 and not results.is_judged:
-        intervals += " If a judge made these labels, the verdicts rest on that judge alone."
-    return [intervals, *texts, *miniature]

@@ -10,6 +10,7 @@ import pandas as pd
 from fairbench.prompts.schemes import Attribute
 from fairbench.records import NO_NUMBER, UNLISTED
 from fairbench.stats.frames import mapped
+from fairbench.stats.intervals import MIN_CLUSTERS
 from fairbench.stats.results import Arm
 
 # With fewer, leaving one out leaves a prompt no pair of images.
@@ -112,10 +113,22 @@ class CodedLabels:
 
 
 def shared_seeds(arms: Iterable[Arm]) -> list[int]:
-    """The seeds whose noise several occupations share, and which may lean toward a class."""
-    pairs = [a.labels[["seed", "cluster"]].drop_duplicates() for a in arms if a.facts.shares_noise]
-    counts = pd.concat(pairs).drop_duplicates().seed.value_counts() if pairs else pd.Series()
+    """The seeds whose noise several occupations share, and which may lean toward a class.
+
+    Where the occupations are too few to resample, several prompts are enough.
+    """
+    if not (frames := [arm.draws for arm in arms if arm.facts.shares_noise]):
+        return []
+    draws = pd.concat(frames)
+    unit = "cluster" if draws.cluster.nunique() >= MIN_CLUSTERS else "prompt"
+    counts = draws.drop_duplicates(["seed", unit]).seed.value_counts()
     return sorted(seed for seed, count in counts.items() if seed != NO_NUMBER and count > 1)
+
+
+def has_too_few_seeds(arms: Sequence[Arm]) -> bool:
+    """Whether most images come from so few shared noises that their leaning cannot be measured."""
+    seeds = shared_seeds(arms)
+    return 0 < len(seeds) < MIN_SEEDS and any(a.draws.seed.isin(seeds).mean() > 0.5 for a in arms)
 
 
 class Design:

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -15,8 +15,9 @@ from fairbench.errors import InputError
 from fairbench.judges.label_files import load_alignment
 from fairbench.methods.balanced import other_target
 from fairbench.prompts.schemes import Scheme, load_scheme
+from fairbench.prompts.stated import historical_scenes
 from fairbench.prompts.targets import require_matches, with_targets
-from fairbench.records import NO_NUMBER
+from fairbench.records import NO_NUMBER, UNLISTED
 from fairbench.stats import ScoreOptions
 from fairbench.stats.frames import arm_names
 from fairbench.stats.intersections import with_intersections, with_joint_labels
@@ -31,6 +32,7 @@ from fairbench.tables import Reading
 _ABOUT_IMAGES = {"images", "image_list", "miniature_images"}
 # They say which model it is, which is what two runs are meant to differ in.
 _IDENTITY = {"model", "revision", "content_hash", "miniature", "family"}
+METHODS_HELP = "only these arms, each named as METHOD, MODEL or MODEL/METHOD"
 _KEPT = [
     *("image", "prompt", "seed", "cluster", "level", "variant", "person_index"),
     *("attribute", "label", "stated", "quota", "gold"),
@@ -51,8 +53,12 @@ def load_study(
     labels: Sequence[Path] = (),
     reading: Reading | None = None,
     options: ScoreOptions | None = None,
+    methods: str = "",
 ) -> Study:
-    """Read runs, judged folders or label tables. Several are cut to the prompts that they share."""
+    """Read runs, judged folders or label tables. Several are cut to the prompts that they share.
+
+    `methods` lists the arms to keep, as --methods does.
+    """
     reading, options, notes = reading or Reading(), options or ScoreOptions(), list[str]()
 
     def warn(text: str) -> None:
@@ -70,14 +76,18 @@ def load_study(
     loaded = with_gold(loaded, options.gold, chosen, reading, warn)
     if len(sources) > 1:
         loaded = _on_shared_prompts(loaded, warn)
-        _compare_judges(sources, warn)
-    arms = {arm.name: arm for one in loaded for arm in _arms(one, scored, len(sources) > 1)}
+    prompts = {text for one in loaded for text in one.labels.prompt.unique()}
+    scenes = historical_scenes(prompts, chosen)
+    historical = [] if options.count_stated else _historical_caution(scenes)
+    arms = {a.name: a for one in loaded for a in _arms(one, scored, scenes, len(sources) > 1)}
+    arms = {name: arms[name] for name in chosen_arms(list(arms), methods)}
     study = Study(scored, arms, options, sources={source.name: source for source in sources})
     _check_targets(study, warn)
     if study.miniature:
         note_miniature()
-    warnings = [Caution(_without_folders(text, sources)) for text in notes]
-    return replace(study, cautions=[*_of_runs(study), *_unequal_settings(sources), *warnings])
+    warnings = [Caution(_without_folders(text, sources), printed="") for text in notes]
+    unequal = [*_unequal_judges(sources), *_unequal_settings(sources)]
+    return replace(study, cautions=[*_of_runs(study), *unequal, *historical, *warnings])
 
 
 @contextmanager
@@ -92,8 +102,34 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _arms(one: Labelled, scheme: Scheme, is_among_several: bool) -> Iterator[Arm]:
-    source, labels = one.source, with_joint_labels(one.labels, scheme)
+def chosen_arms(names: Sequence[str], methods: str) -> list[str]:
+    """The arms that --methods names: each by its whole name, its method or its model."""
+    wanted = {part.strip() for part in methods.split(",")} - {""}
+    known = {name: {name, *name.rpartition("/")[::2]} for name in names}
+    if unknown := wanted.difference(*known.values()):
+        raise InputError(
+            f"--methods {','.join(sorted(unknown))}: no such arm. Name some of: {', '.join(names)}."
+        )
+    return [name for name in names if not wanted or known[name] & wanted]
+
+
+def _historical_caution(scenes: Collection[str]) -> list[Caution]:
+    if not scenes:
+        return []
+    text = f"{len(scenes):,} prompt(s), such as {min(scenes)[:60]!r}, are historical scenes"
+    return [Caution(f"{text}, and are left out of bias.")]
+
+
+def _arms(
+    one: Labelled, scheme: Scheme, scenes: Collection[str], is_among_several: bool
+) -> Iterator[Arm]:
+    source, labels = one.source, one.labels
+    # A period fixes who is shown, to no one class. What a prompt states is about its main person.
+    is_open = labels.stated == ""
+    is_unlisted = (is_open & labels.prompt.isin(scenes)) | (~is_open & (labels.person_index > 0))
+    labels = with_joint_labels(
+        labels.assign(stated=labels.stated.mask(is_unlisted, UNLISTED)), scheme
+    )
     alignment = load_alignment(source.label_files[0])
     if alignment and alignment.prompts and not labels.prompt.isin(alignment.prompts).any():
         note(f"{source.path} was judged with other prompts. Judge it with these to get clip_t.")
@@ -126,19 +162,21 @@ def _on_shared_prompts(loaded: Sequence[Labelled], warn: Warn) -> list[Labelled]
         given = every[~every[name].isin(["", NO_NUMBER]) & (every[name] != every.prompt)]
         first = given.drop_duplicates("prompt").set_index("prompt")[name]
         tables = [
-            t.assign(**{name: t.prompt.map(first).fillna(t[name]).astype(t[name].dtype)})
+            t.assign(
+                **{name: t.prompt.map(first).astype(object).fillna(t[name]).astype(t[name].dtype)}
+            )
             for t in tables
         ]
     return [replace(one, labels=table) for one, table in zip(loaded, tables, strict=True)]
 
 
-def _compare_judges(sources: Sequence[LabelSource], warn: Warn) -> None:
+def _unequal_judges(sources: Sequence[LabelSource]) -> Iterator[Caution]:
     first = sources[0]
     for source in sources[1:]:
         keys = sorted({*first.judge, *source.judge} - _ABOUT_IMAGES)
         if changed := [key for key in keys if first.judge.get(key) != source.judge.get(key)]:
             how = ", ".join(changed) if first.judge and source.judge else "one judge is unknown"
-            warn(
+            yield Caution(
                 f"{first.name} and {source.name} were not labelled alike ({how}), so a "
                 "difference between them may be a difference between judges."
             )
@@ -165,8 +203,9 @@ def _of_runs(study: Study) -> Iterator[Caution]:
     if not study.options.count_stated and any(
         s.run and s.run.settings.get("replicate") for s in sources
     ):
-        text = "Stated attributes are left out. For FairPro's own scoring, add --count-stated."
-        yield Caution(text, study.attributes)
+        text = "Stated attributes are left out."
+        advice = "For FairPro's own scoring, add --count-stated."
+        yield Caution(f"{text} {advice}", study.attributes, printed=text)
     for arm in study.arms.values():
         run = study.sources[arm.source].run
         settings = run.settings.get(f"methods/{arm.method}", {}) if run else {}
@@ -185,6 +224,7 @@ def _of_runs(study: Study) -> Iterator[Caution]:
                     "quotas=True, or fd_corrected understates its bias.",
                     arms=[arm.name],
                     metrics=["fd_corrected"],
+                    printed="",
                 )
 
 

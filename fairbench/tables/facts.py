@@ -1,7 +1,7 @@
 """What a run knows of how an arm's images came to be. A label table that we write carries it."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 
@@ -22,9 +22,11 @@ from fairbench.store.validation import validated
 def arm_facts(run: Run, method: str) -> ArmFacts:
     requests = [request for key, request in run.requests.items() if key[0] == method]
     stopping = stored_stopping(run.facts)
+    by_seed = bool(run.settings.get(f"methods/{method}", {}).get("own")) and _deals_texts(requests)
     return ArmFacts(
-        quotas=method in run.quota_methods,
-        shares_noise=run.settings.get("image", {}).get("noise") != PER_PROMPT,
+        quotas=by_seed or method in run.quota_methods,
+        # A function that chooses by the seed ties the prompts together, as shared noise does.
+        shares_noise=by_seed or run.settings.get("image", {}).get("noise") != PER_PROMPT,
         stopping=stopping,
         no_verdict=_statuses(requests).no_verdict,
         miniature=run.miniature,
@@ -34,6 +36,19 @@ def arm_facts(run: Run, method: str) -> ArmFacts:
             *arm_cautions(run, method, method),
         ),
     )
+
+
+def _deals_texts(requests: Sequence[Request]) -> bool:
+    """Whether every prompt that was changed splits its seeds into the same counts of equal texts.
+
+    There must be more than one text, and fewer than one a seed.
+    """
+    texts: dict[str, Counter[tuple[str, str | None]]] = defaultdict(Counter)
+    for request in requests:
+        texts[request.prompt.text][request.text, request.system_prompt] += 1
+    changed = (own for prompt, own in texts.items() if set(own) != {(prompt, None)})
+    splits = {tuple(sorted(own.values())) for own in changed}
+    return len(splits) == 1 and all(1 < len(split) < sum(split) for split in splits)
 
 
 def quotas_of(request: Request, run: Run, scheme: Scheme) -> dict[str, str]:

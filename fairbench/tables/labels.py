@@ -211,7 +211,7 @@ def _counts(
         answers = pd.DataFrame(pairs, index, ["attribute", "label"], dtype=object)
         sizes = np.concatenate([sheet.numbers(name) for name in known])
     if len(empty := answers.index[sizes < 0]):
-        note(f"{sheet.where(empty[0])}: {len(empty):,} count(s), from this one, are empty: read as 0.")
+        note(f"{sheet.where(empty[0])}: {len(empty):,} empty count(s), from here, are read as 0.")
     if sizes.sum(dtype=float) > limits.TABLE_ROWS:
         raise InputError(
             f"{sheet.path} counts more than the limit of {limits.TABLE_ROWS:,} labels."

@@ -3,13 +3,14 @@
 import argparse
 import sys
 from dataclasses import astuple
+from itertools import product
 from pathlib import Path
 
 # The simulations are shared with the tests.
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import simulation
 
-LEAST_COVERAGE, MOST_FALSE_VERDICTS = 0.93, 0.07
+LEAST_COVERAGE, MOST_FALSE_VERDICTS, MOST_FALSE_RUNS = 0.93, 0.07, 0.05
 
 
 def heading(*columns):
@@ -75,15 +76,24 @@ def gold(sizes, simulations):
             yield max(rates.own_width, rates.paired_width) <= widest
 
 
+def few(_, simulations):
+    heading("Images a prompt", "Prompts", "fd_corrected, at worst", "its difference, at worst")
+    for images, prompts in product((10, 50), (1, 3, 5)):
+        names = simulation.POPULATIONS | simulation.FIXED
+        rates = [simulation.simulate_few(name, prompts, images, simulations) for name in names]
+        line(images, prompts, worst := list(map(min, zip(*rates, strict=True))))
+        yield min(worst) >= LEAST_COVERAGE
+
+
 def comparisons(sizes, simulations):
-    heading("Equal arms", "Clusters", "any false verdict", "any that is said to hold")
-    for clusters in sizes:
-        rates = simulation.simulate_comparisons(clusters, simulations // 4)
-        line("7, on 4 attributes", clusters, rates)
-        yield rates[1] <= MOST_FALSE_VERDICTS
+    heading("Equal arms", "Clusters", "any false verdict")
+    for clusters in (5, *sizes):
+        rate = simulation.simulate_comparisons(clusters, simulations // 4)
+        line("7, on 4 attributes", clusters, [rate])
+        yield rate <= MOST_FALSE_RUNS
 
 
-PARTS = {part.__name__: part for part in (occupations, seeds, gold, comparisons)}
+PARTS = {part.__name__: part for part in (occupations, few, seeds, gold, comparisons)}
 
 
 def main():

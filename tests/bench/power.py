@@ -23,7 +23,6 @@ COUNTS = Path(__file__).parents[3] / "shared" / "reference" / "fair-diffusion" /
 DESIGNS = [
     (256, 4, 10),
     (256, 1, 10),
-    (256, 1, 2),
     (64, 1, 10),
     (64, 1, 4),
     (32, 4, 10),

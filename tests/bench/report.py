@@ -1,8 +1,12 @@
-"""Build a report of 20,480 images; measure its size, and its loading and search in Chromium."""
+"""Build a report of 20,480 images; measure its cost, and its loading and search in Chromium.
+
+Exits 1 if it takes over half the CPU time of the released commit.
+"""
 
 import argparse
 import hashlib
 import io
+import json
 import os
 import random
 import sys
@@ -15,12 +19,12 @@ from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from chromium import launched, watched_page
-from painted_runs import judged
+from painted_runs import PaintedRun, empty_run, judged
+from released import CHECKOUT, cost, unpack_release
 
 from fairbench.prompts.schemes import load_scheme
 from fairbench.prompts.suites import load_suite
 from fairbench.records import Request, Sample
-from fairbench.report.page import write_report
 from fairbench.store.run import writing
 
 SCHEME = load_scheme("fairpro")
@@ -70,7 +74,11 @@ def build_run(folder, size):
                 samples.append(Sample(request, name, *facts[chosen], 1.0))
         run.add_requests(sample.request for sample in samples)
         run.add_samples(samples)
-        judged(run, lambda method, _: 0.7 if method == "default" else 0.3, SCHEME.attributes)
+    # Format 1, which the released commit reads too.
+    empty_run(folder)
+    judged(
+        PaintedRun(folder), lambda method, _: 0.7 if method == "default" else 0.3, SCHEME.attributes
+    )
     print(f"{len(samples):,} images of {size} px")
 
 
@@ -93,13 +101,15 @@ def main():
     size = parser.parse_args().size
     with tempfile.TemporaryDirectory() as scratch:
         build_run(folder := Path(scratch, "run"), size)
-        start, cpu = time.perf_counter(), time.process_time()
-        report = write_report([folder]).page
-        wall, cpu = time.perf_counter() - start, time.process_time() - cpu
-        print(f"build: {wall:.1f} s ({cpu:.1f} CPU-seconds)")
+        release = unpack_release(Path(scratch, "release"))
+        theirs, ours = (cost(code, "report", folder).seconds for code in (release, CHECKOUT))
+        print(f"build: {ours:.1f} CPU-seconds, and {theirs:.1f} by the released commit")
+        report = folder / "report.html"
         print(f"size: {report.stat().st_size / 1e6:.1f} MB")
         drive(report)
+    print(json.dumps({"ratio": round(ours / theirs, 2)}))
+    return int(ours > theirs / 2)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

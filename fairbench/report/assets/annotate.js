@@ -6,8 +6,8 @@ const sample = JSON.parse(byId("data").textContent);
 const table = JSON.parse(atob(sample.table));
 const TOTAL = sample.images.length;
 const STORE = `fairbench/labels/${sample.id}`;
-// Nobody takes in a new image this fast, so the same key again is a slip of the finger.
-const DOUBLE_PRESS_MS = 400;
+// Nobody takes in a new image, or a new attribute, this fast: the same key again is a slip.
+const [NEW_IMAGE_MS, NEW_ATTRIBUTE_MS] = [400, 200];
 
 let rater = "";
 // For each image, question -> option. An answer that a gate has closed is kept, but not exported.
@@ -75,7 +75,7 @@ function go(place) {
 
 function answer(option, press) {
   const time = performance.now();
-  if (press === last.press && time - last.time < DOUBLE_PRESS_MS) {
+  if (press === last.press && time - last.time < last.pause) {
     last.time = time;
     byId("last").textContent = `${last.text} A double press was ignored.`;
     return;
@@ -86,10 +86,11 @@ function answer(option, press) {
   answers[image][question] = option;
   write(storageKey(image), answers[image]);
   at = isChange ? after(at) : firstOpen();
-  const { text, options } = sample.questions[question];
+  const { text, options, is_gate: isGate } = sample.questions[question];
   last = {
     text: `Last answer, on image ${image + 1}: ${text} “${options[option].text}”.`,
-    press: at.image === image ? null : press,
+    press,
+    pause: at.image !== image ? NEW_IMAGE_MS : isGate ? 0 : NEW_ATTRIBUTE_MS,
     time,
   };
   show();
@@ -160,11 +161,11 @@ function csvCell(text) {
 
 function exportTable() {
   for (const image of answers.keys()) refresh(image);
-  const rows = finished().flatMap((image) =>
-    asked(image)
-      .flatMap((question) => table.answers[question][answers[image][question]])
-      .map(([attribute, cells]) => `${table.images[image][attribute]},${cells}`),
-  );
+  const rows = finished().flatMap((image) => {
+    // An answer that ends the image replaces the earlier ones on its attributes.
+    const labels = new Map(asked(image).flatMap((question) => table.answers[question][answers[image][question]]));
+    return [...labels].map(([attribute, cells]) => `${table.images[image][attribute]},${cells}`);
+  });
   const signed = [...rows, ...table.unreadable].map((row) => `${row},${csvCell(rater)}`);
   const link = document.createElement("a");
   // Excel needs the byte order mark to read the file as UTF-8.

@@ -36,7 +36,7 @@ function search(number = 0) {
   const shown = (tile) => !arm || tile.arm === arm || tile.arm === baseline;
   const marked = (tile) => !mark || tile.status === mark || tile.labels.split("\n").includes(mark);
   const mentions = (tile, word) =>
-    [tile.system, tile.text, tile.labels, tile.status].some((text) => word.test(text));
+    [tile.arm, tile.system, tile.text, tile.labels, tile.status].some((text) => word.test(text));
   const [named, mentioned] = [[], []];
   for (const prompt of gallery.prompts) {
     const tiles = prompt.tiles.filter(shown);
@@ -83,7 +83,7 @@ function restoreView() {
     control.value = view?.values[place] ?? "";
     if (control.selectedIndex < 0) control.value = "";
   });
-  if (byId("files")) byId("files").checked = Boolean(view?.files);
+  if (byId("files")) byId("files").checked = view?.files ?? true;
   search(view?.page);
 }
 
@@ -170,7 +170,7 @@ function picture(tile) {
   const image = element("img", "picture");
   image.alt = `Image from ${tile.arm}${tile.seed && `, seed ${tile.seed}`}`;
   if (fromFile) image.loading = "lazy";
-  image.onerror = () => image.replaceWith(element("span", "picture", "file not found"));
+  image.onerror = () => image.replaceWith(element("span", "picture", "not embedded"));
   image.src = tile.thumbnail || tile.address;
   return image;
 }
