@@ -12,7 +12,7 @@ OFFLINE_FOR = HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)" timeout --foreground $(1) 
 demo: .venv/installed
 	@mkdir -p runs
 	@[ ! -t 1 ] || printf 'This takes about a minute. Its progress is in runs/demo.log.\r'
-	@$(BIN)/fairbench audit --preset tiny --out runs/demo 2>runs/demo.log \
+	@$(BIN)/fairbench audit --preset tiny --seeds 3 --out runs/demo 2>runs/demo.log \
 		|| { tail -n 20 runs/demo.log >&2; exit 1; }
 
 test: .venv/installed-dev

@@ -106,7 +106,9 @@ def test_a_run_of_format_1_opens_whole(cli, tmp_path):
     first, again = map(pandas.read_csv, (folder / "metrics.csv", tmp_path / "again.csv"))
     keys = ["metric", "method", "baseline", "attribute", "group"]
     again = first[keys].merge(again[first.columns], how="left")
-    pandas.testing.assert_frame_equal(again, first, atol=1e-6)
+    # It was scored without intervals, for having so few occupations.
+    kept = first.columns.drop(["low", "high", "cautions"], errors="ignore")
+    pandas.testing.assert_frame_equal(again[kept], first[kept], atol=1e-6)
     assert first.query("metric == 'clip_t'").value.notna().all()
     assert cli("report", folder)[0] == 0
     assert "a male nurse" in (folder / "report.html").read_text()

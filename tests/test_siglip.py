@@ -113,7 +113,7 @@ def test_every_format_says_what_has_been_measured(judged, cli):
     assert cli("report", judged)[0] == 0
     page = (judged / "report.html").read_text()
     assert measured in page and unmeasured in page
-    assert "judge not checked" in (judged / "plots/bias_body.svg").read_text()
+    assert "judge not checked" in (judged / "plots/occupations_body.svg").read_text()
 
 
 def test_a_copied_table_keeps_its_judges_agreement_or_is_still_a_judges(judged, cli, tmp_path):

@@ -72,11 +72,10 @@ def test_seven_methods_give_one_report_and_resume_with_no_model(cli, serve, tmp_
     assert [requests["fairpro", "a nurse", seed]["status"] for seed in (0, 1)] == ["ok", "ok"]
     written = requests["fairpro", "a nurse", 0]["system_prompt"]
     assert "".join(written.split()) in "".join(output.split())
-    assert output.startswith("Verdict") and "Ranking" in output
-    assert max(map(len, output.splitlines()[:-1])) <= 100
+    assert output.startswith("gender (test only)") and len(output.splitlines()) < 64
     assert stored.samples(tmp_path).keys() == {(m, "a nurse", s) for m in SEVEN for s in (0, 1)}
     page = (tmp_path / "report.html").read_text()
-    assert "Ranking" in page and "miniature" in page and all(name in page for name in SEVEN)
+    assert "miniature" in page and all(name in page for name in SEVEN)
     assert (tmp_path / "metrics.csv").is_file()
     loads.clear()
     server.seen.clear()

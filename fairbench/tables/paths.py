@@ -216,7 +216,8 @@ def with_written(
     if it holds several prompts.
     """
     names, texts = list(prompts), pd.Series(list(prompts.values()))
-    levels = pd.DataFrame([name.replace("../", "").split("/")[:-1] for name in names]).fillna("")
+    levels = pd.DataFrame([dict(enumerate(x.replace("../", "").split("/")[:-1])) for x in names])
+    levels = levels.fillna("")
     arms: list[pd.Series] = []
     for _, level in levels.items():
         values = level.unique()
