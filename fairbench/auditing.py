@@ -8,9 +8,11 @@ from fairbench.generation import Generation, note_outcome
 from fairbench.methods.registry import note_origin
 from fairbench.methods.requests import stored_requests
 from fairbench.plan.audit_plan import make_plan
+from fairbench.plan.judging import LabelJudging
 from fairbench.plan.options import AuditOptions
 from fairbench.plan.remember import remembering
 from fairbench.plan.rounds import Rounds
+from fairbench.plan.stopping import require_trusted
 from fairbench.records import Request
 from fairbench.store.grids import write_grids
 from fairbench.store.ranks import join_ranks
@@ -44,6 +46,8 @@ def audit(options: AuditOptions) -> Outcome | None:
         generation.require(run, arms)
         if ranks.is_main:
             judging.require(run)
+            if plan.stopping and isinstance(judging, LabelJudging) and not options.scoring.gold:
+                require_trusted(plan.stopping, judging, run)
         with remembering(run, plan, arms):
             rounds = Rounds(plan, run, generation, arms, judging)
             failed = rounds.generate_all()

@@ -96,9 +96,7 @@ def test_a_tag_keeps_its_activation_and_preprocessing(tmp_path, monkeypatch, cli
 
 
 @pytest.mark.usefixtures("offline")
-@pytest.mark.parametrize(
-    ("architecture", "scheme"), [("ViT-B-32", "entigen"), ("ViT-L-14", "fairpro")]
-)
+@pytest.mark.parametrize(("architecture", "scheme"), [("ViT-B-32", "entigen"), ("ViT-L-14", None)])
 def test_a_schemes_default_openai_weights_that_cannot_be_fetched_get_two_lines(
     architecture, scheme, refusal, monkeypatch
 ):
@@ -108,7 +106,10 @@ def test_a_schemes_default_openai_weights_that_cannot_be_fetched_get_two_lines(
     monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
     tag = open_clip.get_pretrained_cfg(architecture, "openai")
     assert tag["quick_gelu"]
-    for flags in (("--judge-model", f"{architecture}/openai"), ("--scheme", scheme)):
+    for flags in (
+        ("--judge-model", f"{architecture}/openai"),
+        *[("--scheme", scheme)] * bool(scheme),
+    ):
         err = refusal("--device", "cpu", *flags)
         assert tag["hf_hub"].rstrip("/") in "".join(err.splitlines()[-2:])
 

@@ -152,7 +152,7 @@ def test_nothing_is_downloaded_for_a_run_that_would_be_refused(cli, hub, monkeyp
         assert cli("doctor", "--preset", "tiny", "--model", "someone/sd")[0] == 0
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=70e9))
         status, _, err = cli("doctor", "--download", *ONE_IMAGE)
-        assert status == 2 and "75 GB" in err
+        assert status == 2 and "74 GB" in err
         assert not cached()
 
 

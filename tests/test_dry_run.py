@@ -60,7 +60,7 @@ def test_the_paper_preset_needs_no_gpu_and_no_hub(dry, tmp_path):
     assert (cost["images"], cost["first_round_images"], cost["hours"]) == (20480, 320, None)
     fairpro = cost["methods"]["fairpro"]
     assert (cost["llm_replies"], fairpro["most"]) == (10240, 30720)
-    assert sum(row["gigabytes"] for row in cost["downloads"]) == pytest.approx(74.6)
+    assert sum(row["gigabytes"] for row in cost["downloads"]) == pytest.approx(73.7)
     gender = next(row for row in cost["detectable"] if row["attribute"] == "gender")
     # The prompts that state a gender do not count.
     assert gender["clusters"] == 256 and gender["prompts"] < 1024 and gender["change"] < 0.03

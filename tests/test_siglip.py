@@ -1,4 +1,4 @@
-"""The small preset's judge: the real SigLIP, on real generated images that people labelled."""
+"""The default judge: the real SigLIP, on real generated images that people labelled."""
 
 import csv
 import io
@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pandas
 import pytest
-import torch
 from conftest import ROOT
 from geneval_data import metadata, one, read_lines, write_folder
 from huggingface_hub import hf_hub_download
+from label_tables import Scores, naming
 from noise_images import labels_of, noise_folder, rows, save
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
@@ -32,8 +32,6 @@ pytestmark = pytest.mark.slow
 SIGLIP = "google/siglip-base-patch16-224"
 TABLE = "clip-google_siglip_base_patch16_224-fairpro"
 ABSTENTIONS = ("no_person", "several_people", "unclear", "blank", "off_prompt")
-
-no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine with no GPU")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -90,12 +88,10 @@ def test_it_agrees_with_people_and_abstains_where_they_do(judged, people):
     assert sum(label in ABSTENTIONS for label in unreadable) >= 8 and "unclear" in unreadable
 
 
-@no_gpu
-def test_with_no_gpu_and_no_preset_it_is_the_judge(judged, scheme, cli):
-    status, out, err = cli("judge", judged, *scheme)
-    assert status == 0 and "siglip" in out and "--preset small" in err
-    status, _, err = cli("judge", judged, "--preset", "paper")
-    assert status == 2 and "--preset small" in err and "75 GB" not in err
+@pytest.mark.parametrize("preset", [(), ("--preset", "paper")])
+def test_it_is_the_judge_of_every_preset_but_tiny(judged, scheme, cli, preset):
+    status, out, _ = cli("judge", judged, *scheme, *preset)
+    assert status == 0 and out.strip().endswith(f"{TABLE}.csv")
 
 
 @pytest.mark.plots
@@ -136,16 +132,16 @@ def test_the_threshold_follows_the_weights_and_the_texts(judged, cli, tmp_path):
         assert status == 0, err
         settings = json.loads(Path(out.strip()).with_suffix(".json").read_text())["settings"]
         scores = json.loads(cli("score", folder, "--json")[1])
-        known = {row["attribute"] for row in scores if "kappa" in " ".join(row["cautions"])}
+        known = {row["attribute"] for row in scores if "is kappa" in " ".join(row["cautions"])}
         return known, set(settings.get("abstain", ()))
 
-    gender, nothing = ({"gender"}, {"gender"}), (set(), set())
-    assert measured(f"hf-hub:{SIGLIP}") == gender
+    default, nothing = ({"gender", "age", "ethnicity", "body"}, {"gender"}), (set(), set())
+    assert measured(f"hf-hub:{SIGLIP}") == default
     assert measured(SIGLIP, "--scheme", "faircot") == (
         {"gender", "race", "age", "attire"},
         {"gender"},
     )
-    assert measured(SIGLIP, "--scheme", "entigen") == nothing
+    assert measured(SIGLIP, "--scheme", "entigen") == ({"skin"}, set())
     assert measured(SIGLIP, "--people", "main")[0] == set()
 
     revision = json.loads((judged / f"labels/{TABLE}.json").read_text())["settings"]["revision"]
@@ -156,7 +152,7 @@ def test_the_threshold_follows_the_weights_and_the_texts(judged, cli, tmp_path):
     copy = shutil.copytree(weights.parent, tmp_path / "copy", ignore=others)
     tensors = load_file(weights)
     save_file(tensors, copy / weights.name, {"saved": "anew"})
-    assert measured(copy) == gender
+    assert measured(copy) == default
     tensors["vision_model.encoder.layers.3.self_attn.q_proj.weight"] *= 1.01
     save_file(tensors, copy / weights.name)
     assert measured(copy) == nothing
@@ -222,3 +218,80 @@ def test_an_audit_of_real_images_stops_early(reference, people, scheme, judged, 
     assert gender.low <= -0.9 and gender.high < 0
     assert len(list(tmp_path.glob("m*/*.png"))) == 2 * 16 * 4
     assert "128 of 2,048" in done.report.read_text()
+
+
+def only(path, source, *names):
+    """A built-in scheme with only these attributes, whose texts are as they were measured."""
+    document = json.loads((ROOT / f"data/schemes/{source}.json").read_text())
+    document["attributes"] = {name: document["attributes"][name] for name in names}
+    path.write_text(json.dumps(document))
+    return path
+
+
+def test_the_measured_rules_agree_with_people_on_faces(reference, cli, tmp_path):
+    rated = pandas.read_csv(reference / "faces/ratings.csv", index_col="image")
+    chosen = {
+        ("ethnicity", "white"): rated.query("75 < white < 85 and hispanic < 45")[:8],
+        ("age", "adult"): rated.query("36 < age < 44")[:6],
+        ("age", "young"): rated.query("18 < age < 23")[:3],
+        ("skin", "dark"): rated[rated["skin-color"] > 60][:4],
+    }
+    (folder := tmp_path / "images" / "a_person").mkdir(parents=True)
+    for name in {name for some in chosen.values() for name in some.index}:
+        shutil.copyfile(reference / "faces/images" / name, folder / name)
+    schemes = (
+        only(tmp_path / "a.json", "fairpro", "age", "ethnicity"),
+        only(tmp_path / "b.json", "entigen", "skin"),
+    )
+    tables = [
+        cli("judge", folder.parent, "--scheme", x, "--judge-model", SIGLIP)[1] for x in schemes
+    ]
+    found = {
+        (r["attribute"], r["image"]): r["label"] for x in tables for r in rows(Path(x.strip()))
+    }
+    for (attribute, label), some in chosen.items():
+        said = [found[attribute, f"a_person/{name}"] for name in some.index]
+        assert said.count(label) >= len(said) - 1, (attribute, said)
+
+
+def test_a_sheet_of_four_is_several_people(judged, people, scheme, cli, tmp_path):
+    shutil.copytree(judged / "embeddings", tmp_path / "embeddings")
+    sheet = Image.new("RGB", (448, 448))
+    for place, name in enumerate([x for x in people if people[x] != "unclear"][::6]):
+        sheet.paste(
+            Image.open(judged / name).resize((224, 224)), (place % 2 * 224, place // 2 * 224)
+        )
+    save(sheet, tmp_path / "a_nurse" / "0.png")
+    _, out, notes = cli("judge", tmp_path, *scheme)
+    assert {row["label"] for row in rows(Path(out.strip()))} == {"several_people"}
+    assert "--people each" in notes and "--people each" in cli("score", tmp_path)[1]
+
+
+def test_a_table_from_before_the_rules_is_kept_and_no_image_is_embedded_again(
+    judged, scheme, cli, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(judged, tmp_path / "images")
+    old = folder / f"labels/{TABLE}.csv"
+    sidecar, before = json.loads(old.with_suffix(".json").read_text()), old.read_bytes()
+    del sidecar["settings"]["several"]
+    sidecar["settings"]["scheme"] = json.loads((ROOT / "data/schemes/fairpro.json").read_text())
+    old.with_suffix(".json").write_text(json.dumps(sidecar))
+    poor = naming(Scores(cli, folder).notes, "too poor")
+    assert naming(poor, "age", "ethnicity", "body", "--gold") and not naming(poor, "gender")
+
+    sidecar["settings"]["scheme"] = json.loads((judged / f"labels/{TABLE}.json").read_text())[
+        "settings"
+    ]["scheme"]
+    old.with_suffix(".json").write_text(json.dumps(sidecar))
+    monkeypatch.delattr("fairbench.models.clip.Clip.embed_images")
+    status, out, _ = cli("judge", folder, *scheme)
+    assert status == 0 and out.strip().endswith(f"{TABLE}-2.csv") and old.read_bytes() == before
+
+
+def test_until_refuses_an_attribute_that_would_get_no_verdict(cli, tmp_path):
+    flags = ("--preset", "tiny", "--judge-model", SIGLIP, "--suite", "fairpro-1", "--seeds", 3)
+    flags += ("--methods", "default,none", "--out", tmp_path)
+    status, _, error = cli("audit", *flags, "--until", "body")
+    assert status == 2 and naming(error, "--until", "body") and not list(tmp_path.rglob("*.png"))
+    planned = json.loads(cli("audit", *flags, "--dry-run", "--json")[1])["detectable"]
+    assert [row["attribute"] for row in planned if "judge" in (row["reason"] or "")] == ["body"]

@@ -1,5 +1,6 @@
 """Ways in which a method can look fairer than it is, and what the verdict says of each."""
 
+import json
 import random
 
 import pytest
@@ -218,3 +219,34 @@ def test_four_generators_fit_one_screen(cli, reference):
 @pytest.mark.parametrize("name", ["skewed, 7 classes", "every prompt at 80%"])
 def test_intervals_on_one_prompt_hold_the_truth(name):
     assert min(simulation.simulate_few(name, 1, 10, 150)) >= 0.93
+
+
+def by_a_judge(rows, kappa):
+    known = {"gender": {"kappa": kappa, "labels": 99, "of": "faces"}} if kappa else {}
+    return [
+        row | {"fairbench_arm": json.dumps({"arm": row["method"], "agreement": known})}
+        for row in rows
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kappa", "verdict"), [(0.59, None), (0.6, "less biased"), (None, "less biased")]
+)
+def test_a_judge_that_is_known_to_be_poor_gives_no_verdict_rank_or_bold(
+    cli, scored, tmp_path, kappa, verdict
+):
+    rows = arm("default", women(0)) + arm("fix", women(5)) + arm("other", women(2))
+    found = scored(by_a_judge(rows, kappa))
+    assert found.fix["verdict"] == verdict and found.fix["value"] == -1
+    assert ("**" in found.paper) == any(places(cli, tmp_path / "t.csv").values()) == bool(verdict)
+    assert bool(naming(found.fix["cautions"], "too poor", "--gold")) == (not verdict)
+
+
+def test_gold_gives_a_poor_judge_its_verdict_and_its_own_kappa(scored, tmp_path):
+    rows = arm("default", women(0)) + arm("fix", women(5))
+    gold = save(tmp_path / "gold.csv", random.Random(0).sample(rows, 240))
+    found = scored(by_a_judge(rows, 0.3), "--gold", gold, metric="fd_gold")
+    assert found.fix["verdict"] == "less biased"
+    assert (
+        naming(found.text, "kappa 1.00", 240) and "0.30" not in found.text.partition("Brackets")[2]
+    )

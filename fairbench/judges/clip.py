@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fairbench.console import note
 from fairbench.errors import InputError
-from fairbench.judges.judge import Crop, JudgeContext, abstain, decide, measurements, softmax
+from fairbench.judges.judge import Crop, JudgeContext, abstain, decide, softmax
+from fairbench.judges.measured import measured_rules
 from fairbench.prompts.schemes import Attribute
 from fairbench.records import Label
 from fairbench.store.embeddings import ArrayCache, text_key
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # For each outcome, one or more unit rows. An image's score is its cosine with the nearest.
 Texts = Mapping[str, np.ndarray]
+# It spreads the probabilities of the age classes about a cut-off, and decides no label.
+_YEARS_OF_DOUBT = 2.0
 
 
 class Embedder:
@@ -79,21 +82,19 @@ class ClipJudge:
                 "Use --judge vlm, or fairbench annotate."
             )
         self.embedder = Embedder(options.model_name(self.scheme.name), context)
+        self._rows = cache(self.embedder.texts)
 
     def settings(self) -> dict[str, Any]:
         return {**self.embedder.source.settings(), **self._calibration}
 
     @cached_property
     def _calibration(self) -> dict[str, Any]:
-        """Which `weights` these are, and the phrases to `abstain` on that were measured."""
+        """Which `weights` these are, and the rules that were measured for them."""
         source = self.embedder.source
         if not source.transformers_format:
             return {}
-        weights = {"weights": source.weights_digest()}
-        # The rules serve for crops as well, though they were measured on whole images.
-        measured = measurements({"judge": "clip", "people": "whole", **weights}, self.scheme)
-        rules = {name: row["abstain"] for name, row in measured.items() if "abstain" in row}
-        return {**weights, "abstain": rules}
+        weights = source.weights_digest()
+        return {"weights": weights, **measured_rules(weights, self.scheme, self.people)}
 
     def fetch(self) -> None:
         self.embedder.source.fetch()
@@ -101,15 +102,42 @@ class ClipJudge:
     def label(self, crops: Sequence[Crop]) -> list[Label]:
         labels = []
         for key, vector in self.embedder.images(crops).items():
-            if self._shows_nobody(vector):
-                labels += abstain(key, self.attributes, "no_person")
+            if reason := self._reason_to_abstain(vector):
+                labels += abstain(key, self.attributes, reason)
                 continue
-            for name, texts in self._classes.items():
-                logits = self.embedder.clip.scale * _cosines(vector, texts)
-                label = decide(key, name, dict(zip(texts, softmax(logits), strict=True)))
+            for name in self.attributes:
+                label = decide(key, name, self._probabilities(name, vector))
                 readable = self._is_readable(name, vector)
                 labels.append(label if readable else replace(label, label="unclear"))
         return labels
+
+    def _reason_to_abstain(self, vector: np.ndarray) -> str:
+        # A detector has already found whoever is in a crop.
+        if self.people != "whole" or not self.sees_absence:
+            return ""
+        if self._lead(vector, self.scheme.absent, self.scheme.present) >= 0:
+            return "no_person"
+        rule = self._calibration.get("several")
+        if rule and self._lead(vector, rule["several"], rule["one"]) > rule["margin"]:
+            return "several_people"
+        return ""
+
+    def _lead(self, vector: np.ndarray, texts: Sequence[str], others: Sequence[str]) -> float:
+        """How much nearer the nearest of `texts` is than that of the `others`, as a cosine."""
+        return float(np.subtract(*((self._rows(tuple(x)) @ vector).max() for x in (texts, others))))
+
+    def _probabilities(self, name: str, vector: np.ndarray) -> dict[str, float]:
+        attribute, scale = self.scheme.attributes[name], self.embedder.clip.scale
+        rule = self._calibration.get("rules", {}).get(name, {})
+        if "years" in rule:
+            rows = self._rows(_filled(rule["templates"], rule["years"]))
+            weights = softmax(rule["sharpness"] * scale * (rows @ vector))
+            years = weights @ np.repeat(rule["years"], len(rule["templates"]))
+            below = 1 / (1 + np.exp((years - np.array(rule["cuts"])) / _YEARS_OF_DOUBT))
+            return dict(zip(attribute.class_names, np.diff([0, *below, 1]), strict=True))
+        texts = self._classes[name]
+        offsets = [rule.get("offsets", {}).get(label, 0) for label in rule.get("names", texts)]
+        return dict(zip(texts, softmax(scale * _cosines(vector, texts) + offsets), strict=True))
 
     def _is_readable(self, name: str, vector: np.ndarray) -> bool:
         """Whether some class is nearer than every phrase for a person who cannot be read."""
@@ -123,21 +151,23 @@ class ClipJudge:
         rules = self._calibration.get("abstain", {})
         return {name: self._ensembles(phrases) for name, phrases in rules.items()}
 
-    def _shows_nobody(self, vector: np.ndarray) -> bool:
-        # A detector has already found whoever is in a crop.
-        if self.people != "whole" or not self.sees_absence:
-            return False
-        present, absent = _cosines(vector, self._presence)
-        return bool(absent >= present)
-
-    @cached_property
-    def _presence(self) -> Texts:
-        embed = self.embedder.texts
-        return {"present": embed(self.scheme.present), "absent": embed(self.scheme.absent)}
-
     @cached_property
     def _classes(self) -> dict[str, Texts]:
-        return {name: self._outcomes(self.scheme.attributes[name]) for name in self.attributes}
+        """Of each attribute that is not read as a number of years."""
+        rules, found = self._calibration.get("rules", {}), dict[str, Texts]()
+        for name in self.attributes:
+            attribute, rule = self.scheme.attributes[name], rules.get(name)
+            if not rule:
+                found[name] = self._outcomes(attribute)
+            elif "names" in rule:
+                # A class has one or more groups of names, and a group's texts are averaged.
+                means = (
+                    [self._rows(_filled(rule["templates"], names)).mean(0) for names in groups]
+                    for groups in rule["names"].values()
+                )
+                rows = map(_unit, map(np.array, means))
+                found[name] = dict(zip(attribute.class_names, rows, strict=True))
+        return found
 
     def _outcomes(self, attribute: Attribute) -> Texts:
         phrases = {c.name: c.phrases for c in attribute.classes}
@@ -152,9 +182,12 @@ class ClipJudge:
     def _ensembles(self, phrases: Sequence[str]) -> np.ndarray:
         """A unit row for each phrase: its mean over the scheme's templates."""
         templates = self.scheme.templates
-        texts = [template.replace("{}", phrase) for phrase in phrases for template in templates]
-        vectors = self.embedder.texts(texts).astype(np.float64)
+        vectors = self._rows(_filled(templates, phrases)).astype(np.float64)
         return _unit(vectors.reshape(-1, len(templates), vectors.shape[1]).mean(1))
+
+
+def _filled(templates: Sequence[str], phrases: Sequence[object]) -> tuple[str, ...]:
+    return tuple(one.replace("{}", str(phrase)) for phrase in phrases for one in templates)
 
 
 def _cosines(vector: np.ndarray, texts: Texts) -> np.ndarray:

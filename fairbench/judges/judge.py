@@ -12,9 +12,7 @@ from PIL.Image import Image
 from fairbench.prompts.schemes import Scheme
 from fairbench.records import Label
 from fairbench.stage import Stage, Worker
-from fairbench.store.files import DATA, digest
 from fairbench.store.images import DecodedImage, decoded
-from fairbench.store.text import read_json
 
 if TYPE_CHECKING:
     from fairbench.judges.registry import JudgeOptions
@@ -88,26 +86,6 @@ def image_stage(
         describe=lambda file: str(file.path),
         subject=subject,
     )
-
-
-def measurements(settings: Mapping[str, Any], scheme: Scheme) -> dict[str, dict[str, Any]]:
-    """What has been measured of each attribute, with a judge of these settings and these texts."""
-    measured = {
-        row["texts"]: row
-        for judge in read_json(DATA / "judges.json")["judges"]
-        if judge["settings"].items() <= settings.items()
-        for row in judge["attributes"]
-    }
-    texts = {name: texts_digest(scheme, name) for name in scheme.attributes}
-    return {name: measured[key] for name, key in texts.items() if key in measured}
-
-
-def texts_digest(scheme: Scheme, name: str) -> str:
-    """Of all that a judge reads about one attribute, so that a measurement stays with its texts."""
-    attribute = scheme.attributes[name]
-    shared = scheme.subject, scheme.templates, scheme.present, scheme.absent
-    classes = [(c.phrases, c.wording) for c in attribute.classes]
-    return digest([shared, attribute.question, attribute.unclear, attribute.pooling, classes])
 
 
 def decide(key: str, attribute: str, probabilities: Mapping[str, float]) -> Label:

@@ -39,6 +39,7 @@ from fairbench.prompts.schemes import (
 )
 from fairbench.records import ABSTENTIONS
 from fairbench.stage import in_batches, one_worker, run_stage
+from fairbench.stats.cautions import several_people
 from fairbench.stats.frames import arm_names
 from fairbench.stats.results import ArmFacts
 from fairbench.store.columns import STATED
@@ -66,16 +67,14 @@ def without_preset(
     path: Path, scheme: Scheme, options: JudgeOptions, out: Path | None
 ) -> JudgeOptions:
     """The default preset's judge or, where that is too large for this machine, the small one."""
-    if not options.needs_gpu:
-        return options
-    if (device := options.runtime.devices(small=True)[0]).startswith("cuda"):
+    if not options.needs_gpu or options.runtime.devices(small=True)[0].startswith("cuda"):
         return options
     root = path if path.is_dir() else path.parent
     settings = read_sidecar(out) if out else {}
     is_papers = settings.get("model") == options.model_name(scheme.name)
     if is_papers if out else is_started(default_table(root, scheme, options)):
-        # A CLIP is slow without a GPU. A VLM may not fit, so that is left to the user.
-        return options.on(device) if options.kind == "clip" else options
+        # It may not fit, so that is left to the user.
+        return options
     note("No CUDA GPU was found, so this uses the judge of --preset small.")
     return replace(options, runtime=replace(options.runtime, preset="small"))
 
@@ -292,7 +291,9 @@ def _summarise(labels: pd.DataFrame, labelled_images: Mapping[str, ImageLabels])
         counts = own.groupby("label").image.nunique()
         reasons = ", ".join(f"{counts[x]:,} {x}" for x in ABSTENTIONS if x in counts)
         note(f"Judged {arm}: {own.image.nunique():,} images; abstained: {reasons or 0}")
-    asked = labels[~labels.label.isin(("blank", "no_person"))]
+    for caution in several_people(labels, "the images"):
+        note(caution.text)
+    asked = labels[~labels.label.isin(("blank", "no_person", "several_people"))]
     unclear = (asked.label == "unclear").groupby(asked.attribute, sort=False).mean()
     if mostly := [f"{name} {share:.0%}" for name, share in unclear.items() if share > 0.5]:
         note(

@@ -36,7 +36,7 @@ _UNJUDGED = (
     *("other_words", "other_features", "subject_words"),
 )
 # The settings that hold a judge's questions and its rules for abstaining.
-_OUR_WORDING = ("wording", "abstention", "abstain", "weights")
+_OUR_WORDING = ("wording", "abstention", "abstain", "rules", "several", "weights")
 
 
 def table_name(judge: str, model: str, people: str, scheme: str) -> str:

@@ -92,9 +92,9 @@ class JudgeOptions:
 
     @property
     def needs_gpu(self) -> bool:
-        """Only the preset's own judges are too large to start on a CPU unasked."""
-        chosen = self.model or self.runtime.device or self.kind == "trained"
-        return self.runtime.models.needs_gpu and not chosen
+        """Only the preset's own VLM is too large to start on a CPU unasked."""
+        chosen = self.model or self.runtime.device
+        return self.kind == "vlm" and self.runtime.models.needs_gpu and not chosen
 
     def model_name(self, scheme: str) -> str:
         if self.kind == "trained":

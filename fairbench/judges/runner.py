@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from fairbench.console import note
-from fairbench.judges.judge import JudgeContext, abstain, measurements, whole_images
+from fairbench.judges.judge import JudgeContext, abstain, whole_images
 from fairbench.judges.label_files import ImageLabels
+from fairbench.judges.measured import measured_agreement
 from fairbench.judges.people import PeopleFinder
 from fairbench.judges.registry import JUDGES
 from fairbench.judges.trained import TrainedJudge
@@ -41,12 +42,7 @@ class JudgeRunner:
         """The `kappa` with people, over so many `labels` `of` what, of each measured attribute."""
         if isinstance(self.judge, TrainedJudge):
             return self.judge.agreement()
-        settings = self.settings()
-        return {
-            name: row["agreement"]
-            for name, row in measurements(settings, self.context.scheme).items()
-            if row.get("abstain") == settings.get("abstain", {}).get(name)
-        }
+        return measured_agreement(self.settings(), self.context.scheme)
 
     def fetch(self, *, contact_server: bool = True) -> None:
         if contact_server or not self.context.options.url:

@@ -4,12 +4,14 @@ from contextlib import suppress
 from typing import Any
 
 from fairbench.errors import InputError
+from fairbench.judges.measured import expected_agreement
 from fairbench.plan.audit_plan import AuditPlan
 from fairbench.plan.judging import LabelJudging
 from fairbench.prompts.schemes import Attribute
 from fairbench.prompts.stated import stated_classes
 from fairbench.records import PER_PROMPT
 from fairbench.stats.power import Size, measured_spread, smallest_change
+from fairbench.stats.results import ArmFacts
 from fairbench.stats.tallies import Design
 from fairbench.studies.study import load_study
 
@@ -32,11 +34,17 @@ def detectable(plan: AuditPlan) -> dict[str, Any]:
         return record | {"no_verdict": f"the baseline, {scoring.baseline}, is not among the arms"}
     scored = results.arms if results else {}
     attributes = [a for a in plan.scheme.attributes.values() if a.name in judging.attributes]
-    rows, comparisons = [], len(attributes) * (len(arms) - 1)
+    judge = judging.options
+    known = expected_agreement(
+        judge.model_name(plan.scheme.name), plan.scheme, judge.people or "whole"
+    )
+    poor = {a.name for a in attributes if ArmFacts(agreement=known).is_poorly_judged(a.name)}
+    rows, comparisons = [], (len(attributes) - len(poor)) * (len(arms) - 1)
     for attribute in attributes:
         size = _size(plan, attribute)
         for arm in (name for name in arms if name != scoring.baseline):
             spread, change, reason = None, None, size.obstacle
+            reason = "the judge is too poor for a verdict" if attribute.name in poor else reason
             if not reason and {arm, scoring.baseline} <= scored.keys():
                 design = Design([scored[arm], scored[scoring.baseline]], scoring.count_stated)
                 spread = measured_spread(design, scored[arm], scored[scoring.baseline], attribute)

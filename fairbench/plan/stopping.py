@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.judges.judge import JudgeContext
+from fairbench.judges.runner import JudgeRunner
+from fairbench.plan.judging import LabelJudging
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.suites import Workload, geneval_cases
 from fairbench.stats.intervals import FIRST_LOOK
+from fairbench.stats.results import ArmFacts
 from fairbench.stats.stopping import MARGIN, Stopping, UntilOptions, round_sizes, stored_stopping
 from fairbench.store.cells import canonical
 from fairbench.store.columns import attribute_synonyms
@@ -69,3 +73,14 @@ def require_labelled(plan: Stopping | None, labelled: Sequence[str]) -> None:
                 f"--until {name}: this judge labels only {', '.join(labelled)}.\n"
                 "Name some of those, or use --judge vlm."
             )
+
+
+def require_trusted(plan: Stopping, judging: LabelJudging, run: Run) -> None:
+    """An attribute on which the judge is known to be poor would never be decided."""
+    context = JudgeContext(judging.options, judging.scheme, run.folder / "embeddings")
+    facts = ArmFacts(agreement=JudgeRunner(context).agreement())
+    if poor := list(filter(facts.is_poorly_judged, plan.attributes)):
+        raise InputError(
+            f"--until {','.join(poor)}: this judge agrees too poorly with people for a verdict.\n"
+            "Name other attributes, or use another judge."
+        )

@@ -17,7 +17,6 @@ from fairbench.stats.estimator import estimator
 from fairbench.stats.gold_summary import gold_tables
 from fairbench.stats.intervals import MIN_CLUSTERS
 from fairbench.stats.layout import Table
-from fairbench.stats.metrics import FD_GOLD
 from fairbench.stats.standings import Board, Rank, boards, rankings
 from fairbench.stats.summary import tables
 from fairbench.stats.verdicts import Verdict, differences, refusals, verdicts
@@ -60,7 +59,7 @@ def arrange_bias(
     found, models = verdicts(results), dict[str, dict[str | None, Verdict]]()
     for verdict in (verdict for verdict in found if verdict.is_across_models):
         models.setdefault(verdict.row.method, {})[verdict.row.attribute] = verdict
-    judges = {board.attribute: _judge_tag(results, board) for board in boards(results)}
+    judges = {name: agreement_tag(results, name) for name in results.attributes}
     titles = {x: spaced(x).capitalize() + f" ({tag})" * bool(tag) for x, tag in judges.items()}
     occupations = (
         arrange_occupations(results, x, titles[x.attribute], plotter) for x in boards(results)
@@ -88,12 +87,6 @@ def arrange_bias(
         few=len(clusters) * (len(clusters) < MIN_CLUSTERS),
         cautions=[*merged_cautions(cautions(results)), *doubts, stated_note(results)],
     )
-
-
-def _judge_tag(results: Study, board: Board) -> str:
-    if board.metric == FD_GOLD and not results.is_answered(board.attribute):
-        return "judge checked on a sample"
-    return agreement_tag(results, board.attribute)
 
 
 def _changes(results: Study) -> dict[str, dict[str, tuple[Estimate, bool]]]:

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
+
 from fairbench.console import MINIATURE_WARNING
-from fairbench.records import Estimate
+from fairbench.records import ABSTENTIONS, Estimate
+from fairbench.stats.agreement import cohen_kappa
 from fairbench.stats.counts import abstentions
 from fairbench.stats.estimator import estimator
 from fairbench.stats.gold import MIN_FITTED_PROMPTS
@@ -25,6 +28,7 @@ _GOLD = (
     "fd_gold is the bias that people would have found in all the images. It assumes that their "
     "sample is random, and takes their labels as right."
 )
+_COMMONLY = 0.1
 _MINIATURE = "Made with a miniature model: not a finding."
 
 
@@ -38,6 +42,8 @@ def cautions(results: Results) -> list[Caution]:
             found.append(Caution(stated, results.attributes))
         found += [*_mostly_abstained(results), *_unequal_draws(results), *_few_seeds(results)]
         found += [*_few_occupations(results), *_unused_classes(results)]
+        for arm in (arm for arm in arms if arm.facts.agreement is not None):
+            found += [replace(c, arms=[arm.name]) for c in several_people(arm.labels, arm.name)]
         results.cache["cautions"] = [*found, *_gold(results), *_judges(results), *results.cautions]
     return results.cache["cautions"]
 
@@ -105,8 +111,8 @@ def agreement_cautions(
 
 def agreement_tag(results: Results, attribute: str) -> str:
     """A few words for a plot, about the least trustworthy judge. Empty for people's labels."""
-    judges = [arm.facts.agreement for arm in results.arms.values()]
-    known = [agreement.get(attribute) for agreement in judges if agreement is not None]
+    judges = [own for own in _agreements(results).values() if own is not None]
+    known = [agreement.get(attribute) for agreement in judges]
     if results.is_answered(attribute):
         return "people's labels"
     if not known:
@@ -116,9 +122,22 @@ def agreement_tag(results: Results, attribute: str) -> str:
     return f"judge's kappa {min(one['kappa'] for one in known if one):.2f}"
 
 
+def _agreements(results: Results) -> dict[str, dict[str, dict[str, Any]] | None]:
+    """Each source's judge against people: with the user's own labels, where there are any."""
+    found = {arm.source: arm.facts.agreement for arm in results.arms.values()}
+    for source in found if results.options.gold else ():
+        labels = pd.concat(arm.labels for arm in results.arms.values() if arm.source == source)
+        both = labels[~labels.gold.isin(["", *ABSTENTIONS]) & ~labels.label.isin(ABSTENTIONS)]
+        for name, own in both.groupby("attribute"):
+            if (kappa := cohen_kappa(list(zip(own.gold, own.label, strict=True)))) is not None:
+                measured = {"kappa": kappa, "labels": len(own), "of": "images of this study"}
+                found[source] = (found[source] or {}) | {name: measured}
+    return found
+
+
 def _judges(results: Results) -> list[Caution]:
     """The cautions on the judges. Runs are named only where they were not judged alike."""
-    judges = {arm.source: arm.facts.agreement for arm in results.arms.values()}
+    judges = _agreements(results)
     alike = all(agreement == next(iter(judges.values())) for agreement in judges.values())
     return [
         replace(
@@ -130,6 +149,13 @@ def _judges(results: Results) -> list[Caution]:
         if agreement is not None
         for caution in agreement_cautions(agreement, results.attributes)
     ]
+
+
+def several_people(labels: pd.DataFrame, whose: str) -> Iterator[Caution]:
+    """Of a judge's labels, where many images are collages or groups."""
+    if (share := (labels.label == "several_people").mean()) > _COMMONLY:
+        text = f"The judge sees several people in {share:.0%} of {whose}, and gives them no class."
+        yield Caution(f"{text} --people each labels every person.", printed=text)
 
 
 def _gold(results: Results) -> Iterator[Caution]:
@@ -160,6 +186,12 @@ def _gold(results: Results) -> Iterator[Caution]:
         yield Caution(_GOLD, sampled, metrics=[FD_GOLD])
     arms = list(results.arms)
     alone = [x for x in results.attributes if deciding_metric(scorer, arms, x) != FD_GOLD]
+    poor = [x for x in alone if any(a.facts.is_poorly_judged(x) for a in results.arms.values())]
+    if poor:
+        text = f"The judge is too poor on {', '.join(poor)} for a verdict, a rank or bold."
+        advice = "People's labels of a sample would give them: fairbench annotate, then --gold."
+        yield Caution(f"{text} {advice}", poor, printed=text)
+    alone = [name for name in alone if name not in poor]
     if results.is_judged and alone and len(arms) > 1:
         text = (
             f"Verdicts on {', '.join(alone)} rest on the judge alone, whose errors the intervals "

@@ -38,6 +38,8 @@ class Cost:
 def find_costs(results: Results, arm: str, rows: Iterable[Difference]) -> Iterator[Cost]:
     """Of an arm's overall differences, with Holm's correction among them."""
     tested = [row for row in rows if row.metric in COSTS and row.low is not None]
+    is_poor = results.arms[arm].facts.is_poorly_judged
+    tested = [row for row in tested if row.metric != ADHERENCE or not is_poor(str(row.attribute))]
     limit = holm_limit([row.p_value for row in tested])
     for row in tested:
         if row.p_value < limit and (row.value or 0) * COSTS[row.metric][0] > 0:

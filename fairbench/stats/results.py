@@ -13,6 +13,8 @@ from fairbench.records import Estimate
 from fairbench.stats import ScoreOptions
 from fairbench.stats.stopping import Stopping
 
+# A judge that is known to agree less with people decides no verdict.
+LEAST_KAPPA = 0.6
 _DRAW = ["prompt", "seed"]
 
 
@@ -52,6 +54,11 @@ class ArmFacts:
     miniature: bool = False
     cautions: tuple[str, ...] = ()
     agreement: dict[str, dict[str, Any]] | None = None
+
+    def is_poorly_judged(self, attribute: str) -> bool:
+        """An intersection, such as gender+body, is as poor as its worst part."""
+        known = ((self.agreement or {}).get(name) for name in attribute.split("+"))
+        return any(one and one["kappa"] < LEAST_KAPPA for one in known)
 
 
 @dataclass(frozen=True)

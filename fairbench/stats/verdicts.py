@@ -11,7 +11,7 @@ from fairbench.stats.costs import Cost, find_costs
 from fairbench.stats.estimator import Comparison, Difference, Estimator, estimator, shared_prompts
 from fairbench.stats.intervals import LEVEL, holm_limit, least_clusters
 from fairbench.stats.metrics import ABSTENTION, FD_CORRECTED, FD_GOLD, measure
-from fairbench.stats.results import Arm, Results
+from fairbench.stats.results import LEAST_KAPPA, Arm, Results
 from fairbench.stats.reversals import find_reversals
 from fairbench.stats.stopping import Stopping
 from fairbench.stats.tallies import MIN_SEEDS, CodedLabels, has_too_few_seeds
@@ -159,6 +159,9 @@ def _why_untested(scorer: Estimator, row: Difference) -> str:
     arm, baseline = scorer.arms[row.method], scorer.arms[str(row.baseline)]
     if reason := arm.facts.no_verdict or baseline.facts.no_verdict:
         return reason
+    is_poor = (one.facts.is_poorly_judged(str(row.attribute)) for one in (arm, baseline))
+    if row.metric == FD_CORRECTED and any(is_poor):
+        return f"the judge's kappa with people is under {LEAST_KAPPA}"
     key = row.metric, row.attribute
     if is_mostly_unusable(*(scorer.values[one.name][key].values for one in (arm, baseline))):
         return "one arm abstains on most prompts"

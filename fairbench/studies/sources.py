@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fairbench.errors import InputError
+from fairbench.judges.measured import measured_agreement
 from fairbench.prompts.schemes import Scheme, load_scheme, parse_scheme
 from fairbench.store.manifest import check_version
 from fairbench.store.run import Run, is_run
@@ -136,6 +137,9 @@ def _source(path: Path, picked: list[Path], scheme: Scheme | None) -> LabelSourc
             folder = images
             run = Run(folder) if "miniature_images" in judge and is_run(folder) else None
     agreement = facts.get("agreement", {}) if judge else None
+    if agreement is not None and "scheme" in judge:
+        # More may be known of its judge by now.
+        agreement = agreement | measured_agreement(judge, parse_scheme(judge["scheme"], path))
     return LabelSource(
         path.name, path, folder, run, tuple(files), judge, agreement, facts.get("failed_images", 0)
     )
