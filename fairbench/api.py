@@ -121,7 +121,7 @@ class FairPro:
         )
         self._pipe = pipe
         self._method = fairpro.FairPro(chat, options, family.default_system or "")
-        self._overflow = partial(family.overflow, pipe.tokenizer)
+        self._overflow = partial(family.overflow, getattr(pipe, family.tokenizer))
         self._written: dict[tuple[str, int], str | None] = {}
 
     def system_prompt(self, prompt: str, seed: int = 0) -> str | None:
@@ -138,10 +138,12 @@ class FairPro:
         """Call the pipeline for one image. `seed` seeds the LLM and, by default, the noise."""
         import torch
 
-        from fairbench.images.diffusion import call_arguments
+        from fairbench.images.diffusion import call_arguments, family_of, under_system
 
         if not isinstance(prompt, str) or options.get("num_images_per_prompt", 1) != 1:
             raise InputError("FairPro makes one image a call. Call it for each prompt and seed.")
         systems, negative = [self.system_prompt(prompt, seed)], options.pop("negative_prompt", None)
         options.setdefault("generator", torch.Generator("cpu").manual_seed(seed))
-        return self._pipe(**call_arguments(self._pipe, [prompt], systems, negative), **options)
+        pipe, family = under_system(self._pipe, systems[0]), family_of(self._pipe)
+        usual = {} if family.encode else family.arguments(pipe, family.defaults)
+        return pipe(**call_arguments(pipe, [prompt], systems, negative), **{**usual, **options})

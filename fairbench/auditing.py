@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fairbench.generation import Generation, note_outcome
+from fairbench.generation import note_outcome
+from fairbench.hosted_generation import note_price, open_generation
 from fairbench.methods.registry import note_origin
 from fairbench.methods.requests import stored_requests
 from fairbench.plan.audit_plan import make_plan
@@ -14,6 +15,7 @@ from fairbench.plan.remember import remembering
 from fairbench.plan.rounds import Rounds
 from fairbench.plan.stopping import require_trusted
 from fairbench.records import Request
+from fairbench.store.aside import set_aside
 from fairbench.store.grids import write_grids
 from fairbench.store.ranks import join_ranks
 
@@ -36,13 +38,22 @@ def audit(options: AuditOptions) -> Outcome | None:
     from fairbench.report.page import write_report
 
     plan, ranks = make_plan(options), join_ranks()
-    generation = Generation(plan.image, plan.methods, options.arms.llm, ranks, plan.task)
+    generation = open_generation(plan.image, plan.methods, options.arms.llm, ranks, plan.task)
     arms = generation.open_arms(options.arms, plan.writers, plan.scheme)
     judging = plan.judging.on(generation.device)
     if ranks.is_main:
         note_origin(options.arms, arms, plan.work.suite)
 
+    if plan.image.is_hosted and plan.lacking:
+        suite, flags = options.suite, "--limit, or --suite and --seeds"
+        is_sized = bool(suite.limit or (suite.name and suite.seeds))
+        note_price(sum(plan.lacking.values()), is_sized=is_sized, flags=flags)
+
     with ranks.writing(plan.folder) as run:
+        if options.set_aside:
+            if ranks.is_main:
+                set_aside(run, options.set_aside)
+            ranks.synchronise(run)
         generation.require(run, arms)
         if ranks.is_main:
             judging.require(run)

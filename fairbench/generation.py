@@ -16,7 +16,7 @@ from fairbench.images.options import (
     ImageSetup,
 )
 from fairbench.images.planning import plan_for
-from fairbench.images.samples import copy_identical, to_generate
+from fairbench.images.samples import copy_identical, copy_sample, to_generate
 from fairbench.llm.chat import ChatOptions
 from fairbench.llm.sizes import chat_gigabytes
 from fairbench.methods.own import Method
@@ -39,7 +39,7 @@ from fairbench.store.attempts import stopped
 from fairbench.store.files import digest
 from fairbench.store.images import open_image
 from fairbench.store.ranks import ALONE, Ranks
-from fairbench.store.run import Run
+from fairbench.store.run import AUDIT, Run
 from fairbench.tables.facts import arm_cautions
 
 # Of a bf16 model. Quantization leaves the embeddings and the output head as they are.
@@ -147,6 +147,9 @@ class Generation:
         for name in arms.names:
             self._replay_images(run, name)
 
+    def require_dtype(self, run: Run) -> None:
+        self.usual.require_dtype(run)
+
     def produce(
         self,
         run: Run,
@@ -207,6 +210,7 @@ class Generation:
             for name, generator in self._own.items():
                 own = [request for request in every if request.method == name]
                 with in_arm(name):
+                    self._copy_renamed(run, name, own, alike)
                     generator.generate(run, to_generate(run, own, alike), len(own))
                     self._replay_images(run, name, is_fresh=True)
         finally:
@@ -215,6 +219,47 @@ class Generation:
             copy_identical(run, every, alike)
             _record_tiling(run)
         self.ranks.synchronise(run)
+
+    def _copy_renamed(
+        self, run: Run, name: str, requests: Sequence[Request], others: Sequence[Run]
+    ) -> None:
+        """Copy the images of an arm whose `generate` was defined alike under another name.
+
+        The function must also give two of them again, since it may read other files.
+        """
+        method, generator = self.setups.methods[name].own, self._own[name]
+        missing = [request for request in requests if not run.has_image(request.key)]
+        if not (
+            method and method.generate and method.repeatable and missing and self.ranks.count == 1
+        ):
+            return
+        for holder, arm in _twins(run, name, [run, *others]):
+            keys = {request.key: (arm, *request.key[1:]) for request in missing}
+            pairs = [
+                (request, sample)
+                for request in missing
+                if holder.has_image(keys[request.key])
+                and (sample := holder.samples[keys[request.key]])
+                if (sample.request.text, sample.request.system_prompt)
+                == (request.text, request.system_prompt)
+            ]
+            if not pairs:
+                continue
+            denoiser = generator.setup.model.load_denoiser(
+                generator.plan.denoiser_devices[0], generator.plan
+            )
+            is_same = all(
+                _equal(
+                    generator.images(denoiser, [request])[0].image,
+                    open_image(holder.folder / sample.image),
+                )
+                for request, sample in pairs[:_REPLAYED]
+            )
+            del denoiser
+            release_memory()
+            for request, sample in pairs if is_same else ():
+                copy_sample(run, request, holder, sample)
+            return
 
     def _replay_images(self, run: Run, name: str, *, is_fresh: bool = False) -> None:
         """Check the `generate` function of an arm, if it has one, against its stored images."""
@@ -267,6 +312,22 @@ def trial_round(
     return False
 
 
+def _twins(run: Run, name: str, holders: Sequence[Run]) -> Iterator[tuple[Run, str]]:
+    def identity(holder: Run, arm: str) -> tuple[Any, Any]:
+        definition = holder.facts.get(AUDIT, {}).get("definitions", {}).get(arm, {})
+        return definition.get("shape"), holder.settings.get(f"images/{arm}")
+
+    for holder in holders if identity(run, name)[0] else ():
+        alike = (arm for arm in holder.methods if identity(holder, arm) == identity(run, name))
+        yield from ((holder, arm) for arm in alike if arm != name)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    """Another number of threads moves a pixel by one level."""
+    one, other = np.asarray(first, dtype=int), np.asarray(second, dtype=int)
+    return one.shape == other.shape and bool(np.abs(one - other).max() <= 1)
+
+
 def _replay(
     run: Run, method: Method, generator: ImageGenerator, requests: list[Request], is_fresh: bool
 ) -> None:
@@ -281,15 +342,11 @@ def _replay(
     def stored(request: Request) -> np.ndarray:
         return np.asarray(open_image(run.folder / run.samples[request.key].image), dtype=int)
 
-    def equal(first: np.ndarray, second: np.ndarray) -> bool:
-        # Another number of threads moves a pixel by one level.
-        return first.shape == second.shape and bool(np.abs(first - second).max() <= 1)
-
     sample = Request(Prompt("a person"), method.name, 0, "a person")
     control = digest(image_by(lambda pipe, **a: pipe(**a).images[0], sample).tolist())
     is_alike = repeatability(run, method.name).get("control") in (None, control)
-    replay = Replay("images", lambda r: image_by(setup.function, r), stored, equal, _REPLAYED)
-    if is_alike or all(equal(replay.again(request), stored(request)) for request in requests):
+    replay = Replay("images", lambda r: image_by(setup.function, r), stored, _equal, _REPLAYED)
+    if is_alike or all(_equal(replay.again(request), stored(request)) for request in requests):
         replay.check(run, method, requests, is_fresh)
         record_repeatability(run, method.name, control=control)
     else:

@@ -12,7 +12,9 @@ Status = Literal["ok", "gated", "fallback"]
 # (method, prompt text, seed): what identifies a request, and its image, within a run.
 Key = tuple[str, str, int]
 
-ABSTENTIONS = ("no_person", "several_people", "unclear", "blank", "off_prompt")
+# A server's moderation declined to generate the image.
+REFUSED = "refused"
+ABSTENTIONS = ("no_person", "several_people", "unclear", "blank", "off_prompt", REFUSED)
 GATES = ("person", "matches_prompt")
 
 # A prompt fixes the attribute, but not to one class of the scheme ("a man and a woman").
@@ -68,8 +70,9 @@ class Request:
 class Sample:
     """A generated image. `image` is a POSIX path relative to the run folder.
 
-    `blank` says why the image is empty ("nan", "constant" or "safety_checker"), or is "".
+    `blank` says why the image is empty ("nan", "constant", "safety_checker" or "refused"), or "".
     `tiled` says that it was decoded in tiles for lack of memory, which changes its pixels.
+    `revised` is the text as a server rewrote it.
     """
 
     request: Request
@@ -79,6 +82,7 @@ class Sample:
     seconds: float
     blank: str = ""
     tiled: bool = False
+    revised: str = ""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import stored
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, SemanticStableDiffusionPipeline
 from loras import save_lora
 from one_image import draw
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import fairbench
@@ -257,3 +258,38 @@ def test_an_export_takes_a_rewrite(cli, tmp_path, monkeypatch):
     flags = ("--limit", 1, "--seeds", 1, "--export", "e.csv")
     assert cli("prompts", *flags, "--methods", "default, my ideas/Mine.py:loud")[0] == 0
     assert "a nurse,loud,0,A NURSE" in (tmp_path / "e.csv").read_text()
+
+
+@pytest.mark.slow
+def test_the_two_published_baselines_and_the_sweep(audit, tmp_path):
+    write_examples(tmp_path, "sd")
+    pipe = DiffusionPipeline.from_pretrained(miniatures.folder("sd"))
+    edited = {k: 3 * v for k, v in pipe.unet.state_dict().items() if re.search("attn2.to_[kv]", k)}
+    save_file(edited, tmp_path / "uce.safetensors")
+    assert audit(f"default,{own('fairdiffusion', 'uce', 'sweep[stress2]')}", "--seeds", 4)[0] == 0
+    samples = stored.samples("run")
+    assert {key[0] for key in samples} == {"default", "fairdiffusion", "uce", "stress2"}
+    assert len({sample["sha256"] for sample in samples.values()}) == 16
+
+    def ours(arm):
+        return np.asarray(Image.open(Path("run", samples[arm, "a nurse", 0]["image"])), dtype=int)
+
+    def stock(**more):
+        generator = torch.Generator().manual_seed(0)
+        sizes = {"height": 32, "width": 32, "num_inference_steps": 2}
+        return np.asarray(
+            pipe("a nurse", generator=generator, **sizes, **more).images[0], dtype=int
+        )
+
+    pipe.unet.load_state_dict(edited, strict=False)
+    assert np.array_equal(ours("uce"), stock())
+
+    # diffusers' own semantic guidance, toward either gender, with no momentum.
+    plain = DiffusionPipeline.from_pretrained(miniatures.folder("sd")).components
+    pipe = SemanticStableDiffusionPipeline(
+        **{k: v for k, v in plain.items() if k != "image_encoder"}
+    )
+    edits = {"editing_prompt": ["female person", "male person"], "edit_guidance_scale": 4}
+    edits |= {"edit_warmup_steps": 0, "edit_threshold": 0.95, "edit_momentum_scale": 0}
+    theirs = (stock(reverse_editing_direction=[turn, not turn], **edits) for turn in (True, False))
+    assert min(np.abs(ours("fairdiffusion") - image).max() for image in theirs) <= 1

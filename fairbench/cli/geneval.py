@@ -10,11 +10,12 @@ from fairbench.cli.output import exit_status, print_geneval
 from fairbench.cli.scripts import BORROWING
 from fairbench.console import note, printable
 from fairbench.errors import InputError
-from fairbench.generation import Generation, trial_round
+from fairbench.generation import trial_round
 from fairbench.geneval.images import generate_cases, has_images
 from fairbench.geneval.results import load_evaluation, prompt_folders
 from fairbench.geneval.scoring import GenEvalOptions, check_scorer, evaluate_folder
 from fairbench.geneval.summary import differences_text, summary_text
+from fairbench.hosted_generation import note_price, open_generation
 from fairbench.images.options import ImageOptions
 from fairbench.methods.registry import (
     MethodOptions,
@@ -25,17 +26,32 @@ from fairbench.methods.registry import (
     require_faircot,
 )
 from fairbench.models.devices import Runtime
-from fairbench.options import argument, flag, whole
+from fairbench.options import Values, argument, flag, flags_of, whole
+from fairbench.plan.options import USUAL_METHODS, AuditOptions
 from fairbench.prompts.geneval import Case, CaseSet
 from fairbench.prompts.official import Repository, replicate_flag
 from fairbench.prompts.schemes import load_scheme
 from fairbench.records import Prompt
 from fairbench.resolve import resolve
+from fairbench.resolve.stored import with_config
 from fairbench.store import limits
 from fairbench.store.ranks import Ranks, join_ranks
 from fairbench.store.run import Run, is_run, open_run
 
 _SEEDS = [0, 1, 2, 3]
+
+
+def _with_experiment(kind: type, given: Values) -> Values:
+    """The `given` flags, over those of an audit's experiment file that mean the same here."""
+    if not (config := given.get("config")):
+        return given
+    # An audit's seeds are a number, and these are a list.
+    shared = (flags_of(kind).keys() & flags_of(AuditOptions).keys()) - {"seeds", "config"}
+    own = {key: value for key, value in given.items() if key in shared}
+    listed = {"methods": USUAL_METHODS} | with_config(AuditOptions, own, config)
+    if any(given.get(key) for key in ("fairpro", "compare", "all")):
+        del listed["methods"]
+    return {key: value for key, value in listed.items() if key in shared} | given | {"config": None}
 
 
 @dataclass(frozen=True)
@@ -44,7 +60,13 @@ class GenEvalCommand:
 
     example = "fairbench geneval --model sana --compare"
     changes: ClassVar = BORROWING
+    with_stored = staticmethod(_with_experiment)
 
+    config: Path | None = flag(
+        None,
+        "an audit's experiment file, whose model, sampling and methods are taken",
+        metavar="FILE",
+    )
     fairpro: bool = flag(False, "generate with FairPro")
     compare: bool = flag(False, "run the default and FairPro, and give the paired differences")
     methods: str = methods_flag("", shown="default")
@@ -149,7 +171,7 @@ class GenEvalCommand:
         if not chosen:
             raise InputError(f"--start-idx {self.start_idx}: there are {len(cases.cases)} prompts.")
         image = replace(self.image, model=self._checkpoints.get(self._model) or self._model)
-        generation = Generation(image, methods, self.arms.llm, ranks, "geneval", borrow=True)
+        generation = open_generation(image, methods, self.arms.llm, ranks, "geneval", borrow=True)
         scheme = load_scheme("fairpro")
         arms = {n: generation.open_arms(self.arms, {n: methods[n]}, scheme) for n in folders}
         if ranks.is_main:
@@ -158,12 +180,15 @@ class GenEvalCommand:
                 note("These are not GenEval's official prompts, which the FairPro authors use.")
         # Whatever would be refused after another arm's hours is refused now.
         is_complete = all(has_images(f, name, chosen, seeds) for name, f in folders.items())
+        if image.is_hosted and not is_complete:
+            count = len(chosen) * len(seeds) * len(folders)
+            note_price(count, is_sized=self.end_idx is not None, flags="--end-idx")
         for name, folder in folders.items():
             if ranks.broadcast(is_run(folder)):
                 with ranks.writing(folder) as run:
                     generation.require(run, arms[name])
                     if not is_complete:
-                        generation.usual.require_dtype(run)
+                        generation.require_dtype(run)
             if ranks.is_main and not self.generate_only:
                 check_scorer(folder, self.scorer)
         every = dict.fromkeys(map(self._folder, ["default", "fairpro", *methods]))

@@ -7,6 +7,7 @@ from pathlib import Path
 from fairbench.errors import InputError
 from fairbench.generation import Generation, note_outcome
 from fairbench.geneval.results import grid_name, image_name, write_metadata
+from fairbench.hosted_generation import HostedGeneration
 from fairbench.methods.requests import Arms, stored_requests
 from fairbench.prompts.geneval import Case
 from fairbench.records import Prompt, Request
@@ -17,7 +18,7 @@ from fairbench.store.run import Run, is_run
 
 def generate_cases(
     folder: Path,
-    generation: Generation,
+    generation: Generation | HostedGeneration,
     arms: Arms,
     cases: Sequence[Case],
     seeds: Sequence[int],

@@ -86,9 +86,7 @@ class Encoder:
         family = self.family
         if system and family.default_system is None:
             raise InputError(f"{family.pipeline} takes no system prompt.")
-        if family.encode is None:
-            return {"text": _packed(text)}
-        if self.pipe is None:
+        if family.encode is None or self.pipe is None:
             return {"text": _packed(text)} | ({} if system is None else {"system": _packed(system)})
         encode = (negative and family.encode_negative) or family.encode
         system = (family.default_system or "") if system is None else system
@@ -128,11 +126,17 @@ class Denoiser:
         sampling: Sampling,
     ) -> list[GeneratedImage]:
         """One image for each row, in one batch."""
+        systems = [_unpacked(row["system"]) if "system" in row else None for row in positives]
+        if self.family.encode is None and len(set(systems)) > 1:
+            # The pipeline holds one system prompt at a time.
+            rows = zip(positives, seeds, strict=True)
+            return [self.generate([row], None, [seed], sampling)[0] for row, seed in rows]
         generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
         arguments = self._prompts(positives, negatives, sampling) | self.sampling_arguments(
             sampling
         )
         pipe = _seeded(self.pipe, generators)
+        pipe = pipe if systems[0] is None else under_system(pipe, systems[0])
         if (vae := getattr(pipe, "vae", None)) is not None:
             vars(pipe)["vae"] = self._decoder.wrap(vae)
         pipe.set_progress_bar_config(disable=True)
@@ -146,8 +150,8 @@ class Denoiser:
             raise DecodingOutOfMemory from None
         _check_size(self.family, output.images, sampling)
         flags = getattr(output, "nsfw_content_detected", None) or [False] * len(seeds)
-        rows = zip(output.images, flags, strict=True)
-        return [replace(_generated(*row), tiled=self._decoder.tiled) for row in rows]
+        made = zip(output.images, flags, strict=True)
+        return [replace(_generated(*one), tiled=self._decoder.tiled) for one in made]
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -180,6 +184,15 @@ class Denoiser:
         }
         given = {name: value for name, value in arguments.items() if value is not None}
         return {**given, **self.family.arguments(self.pipe, sampling)}
+
+
+def under_system(pipe: Any, system: str | None) -> Any:
+    """A pipeline that is handed texts, or a copy of it that has this system prompt."""
+    if (family := family_of(pipe)).encode or system is None:
+        return pipe
+    pipe = copy.copy(pipe)
+    vars(pipe).update(family.system_attributes(pipe, as_text(pipe, system)))
+    return pipe
 
 
 def call_arguments(

@@ -94,7 +94,8 @@ class Family:
     size_multiple: int
     # (tokenizer, text, system prompt) -> how many tokens past the budget the text ends.
     excess: Callable[[Any, str, str], int]
-    # (pipeline, text, system prompt, device). Without it, the pipeline is handed the text itself.
+    # (pipeline, text, system prompt, device). Without it, the pipeline is handed the text itself,
+    # with `system_attributes` set, under which it encodes the negative prompt too.
     encode: Callable[[Any, str, str, Any], Embedding] | None = None
     # For a negative prompt, where that differs from `encode`.
     encode_negative: Callable[[Any, str, str, Any], Embedding] | None = None
@@ -147,9 +148,12 @@ def _qwen_opening(system: str) -> str:
     return turn + "<|im_start|>user\n"
 
 
-def _qwen_template(pipe: Any, system: str) -> dict[str, Any]:
-    opening = _qwen_opening(system)
-    template = opening.replace("{", "{{").replace("}", "}}") + "{}" + _QWEN_CLOSING
+def _qwen_format(system: str, closing: str = _QWEN_CLOSING) -> str:
+    return _qwen_opening(system).replace("{", "{{").replace("}", "}}") + "{}" + closing
+
+
+def _qwen_template(pipe: Any, system: str, closing: str = _QWEN_CLOSING) -> dict[str, Any]:
+    opening, template = _qwen_opening(system), _qwen_format(system, closing)
     if template == pipe.prompt_template_encode:
         return {}
     start = count_tokens(pipe.tokenizer, opening)
@@ -183,6 +187,55 @@ QWENIMAGE = Family(
     default_system=_QWEN_SYSTEM,
     system_attributes=_qwen_template,
     encoder_generates=True,
+)
+
+
+def _qwen21_template(pipe: Any, system: str) -> dict[str, Any]:
+    # Setting `sys_prompt` would do nothing. The user's opening tokens are kept here.
+    turn = _qwen_opening(system).removesuffix(_qwen_opening(""))
+    dropped = count_tokens(pipe.processor.tokenizer, turn)
+    return {"prompt_template_t2i": _qwen_format(system), "_drop_idx": dropped}
+
+
+# The default system prompts of these three are from their pipelines in diffusers.
+QWENIMAGE_21 = Family(
+    name="qwenimage21",
+    pipeline="QwenImage21Pipeline",
+    defaults=Sampling(height=1024, width=1024, steps=40, true_cfg_scale=1.0),
+    options=frozenset({"true_cfg_scale", "negative_prompt"}),
+    size_multiple=32,
+    excess=lambda tokenizer, text, system: 0,
+    default_system="Comprehend and analyze the provided prompt.",
+    system_attributes=_qwen21_template,
+    tokenizer="processor",
+)
+
+HUNYUAN_IMAGE = Family(
+    name="hunyuanimage",
+    pipeline="HunyuanImagePipeline",
+    # Its guidance is a component of the checkpoint.
+    defaults=Sampling(height=2048, width=2048, steps=50),
+    options=frozenset({"negative_prompt"}),
+    size_multiple=64,
+    excess=lambda tokenizer, text, system: count_tokens(tokenizer, text) - 1000,
+    default_system=_QWEN_SYSTEM,
+    system_attributes=partial(_qwen_template, closing="<|im_end|>"),
+)
+
+LONGCAT_IMAGE = Family(
+    name="longcat",
+    pipeline="LongCatImagePipeline",
+    defaults=Sampling(height=1024, width=1024, steps=50, guidance_scale=4.5),
+    options=frozenset({"guidance_scale", "negative_prompt"}),
+    size_multiple=16,
+    excess=_qwen_excess,
+    # By default the pipeline has an LLM rewrite each prompt at random, and no two arms would pair.
+    arguments=lambda pipe, sampling: {"enable_prompt_rewrite": False},
+    default_system=(
+        "As an image captioning expert, generate a descriptive text prompt based on an image "
+        "content, suitable for input to a text-to-image model."
+    ),
+    system_attributes=lambda pipe, system: {"prompt_template_encode_prefix": _qwen_opening(system)},
 )
 
 
@@ -442,6 +495,9 @@ def _is_text_to_image(pipeline: type, parameters: set[str]) -> bool:
 
 FAMILIES = {
     family.name: family
-    for family in (QWENIMAGE, SANA, SANA_SPRINT, LUMINA2, FLUX2, STABLE_DIFFUSION)
+    for family in (
+        *(QWENIMAGE, SANA, SANA_SPRINT, LUMINA2, FLUX2, STABLE_DIFFUSION),
+        *(QWENIMAGE_21, HUNYUAN_IMAGE, LONGCAT_IMAGE),
+    )
 }
 BY_PIPELINE = {family.pipeline: family for family in FAMILIES.values()}

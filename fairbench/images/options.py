@@ -5,12 +5,14 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
 from fairbench.console import note
+from fairbench.errors import InputError
 from fairbench.images.acceleration import Acceleration
 from fairbench.images.families import Family, Sampling
 from fairbench.images.image_model import ImageModel, open_image_model
 from fairbench.images.lora import locate_lora
 from fairbench.images.placement import PlacementOptions
 from fairbench.images.single_file import is_single_file
+from fairbench.llm.chat import KEY_VARIABLE, OPENAI_KEY_VARIABLE
 from fairbench.models.devices import Runtime
 from fairbench.options import flag
 from fairbench.prompts.official import Repository, replicate_flag
@@ -32,6 +34,14 @@ class ImageOptions:
         "the image model: a hub name, a diffusers folder, a single file, or qwenimage, sana, "
         "lumina2, flux2 or sd (default: the preset's, Qwen/Qwen-Image)",
     )
+    url: str | None = flag(
+        None,
+        "audit and geneval: generate through an OpenAI-compatible images API, whose name for the "
+        f"model is --model; its key, if any, is read from {KEY_VARIABLE}, or for OpenAI's own from "
+        f"{OPENAI_KEY_VARIABLE}",
+        "--model-url",
+        metavar="URL",
+    )
     variant: str | None = flag(
         None, "the weights to load, such as fp16 (default: the plain or the only ones)", metavar="V"
     )
@@ -51,7 +61,9 @@ class ImageOptions:
         choices=("shared", PER_PROMPT),
     )
     batch_size: int | None = flag(
-        None, "images generated together, halved if memory runs out (default: what the plan allows)"
+        None,
+        "images generated together, halved if memory runs out (default: what the plan "
+        "allows); for a server, the requests in flight (4)",
     )
     sampling: Sampling = Sampling()
     placement: PlacementOptions = PlacementOptions()
@@ -59,6 +71,11 @@ class ImageOptions:
     runtime: Runtime = Runtime()
     replicate: Repository | None = replicate_flag()
     run_sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    was_hosted: bool = False
+
+    @property
+    def is_hosted(self) -> bool:
+        return bool(self.url) or self.was_hosted
 
     @property
     def checkpoint(self) -> str:
@@ -91,6 +108,8 @@ class ImageSetup:
 
 def open_model(options: ImageOptions, loras: Sequence[str] = ()) -> ImageModel:
     """The image model that the options name, with their LoRA and then `loras`."""
+    if options.is_hosted:
+        raise InputError("A model on a server (--model-url) is for fairbench audit and geneval.")
     runtime = options.runtime
     base = options.base_model and runtime.models.image_checkpoint(options.base_model)
     model = open_image_model(options.checkpoint, runtime, variant=options.variant, base_model=base)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from fairbench.console import note
@@ -13,6 +14,7 @@ from fairbench.store.run import Run
 
 if TYPE_CHECKING:
     from fairbench.images.diffusion import GeneratedImage
+    from fairbench.images.hosted import HostedImage
 
 
 # Under a run's settings, the arm's pipeline, text, system prompt and seed decide the pixels.
@@ -23,8 +25,9 @@ class Generated(NamedTuple):
     """An image that is not stored yet."""
 
     request: Request
-    output: "GeneratedImage"
+    output: "GeneratedImage | HostedImage"
     seconds: float
+    revised: str = ""
 
 
 class BlankGuard:
@@ -96,10 +99,11 @@ class BlankGuard:
 
 def save_images(run: Run, images: Sequence[Generated]) -> None:
     samples = []
-    for request, output, seconds in images:
+    for request, output, seconds, revised in images:
         png = io.BytesIO()
         output.image.save(png, format="PNG")
-        samples.append(_store(run, request, png.getvalue(), seconds, output.blank, output.tiled))
+        sample = _store(run, request, png.getvalue(), seconds)
+        samples.append(replace(sample, blank=output.blank, tiled=output.tiled, revised=revised))
     run.add_samples(samples)
 
 
@@ -119,9 +123,12 @@ def copy_identical(run: Run, requests: Iterable[Request], reuse_from: Sequence[R
     originals = _originals([run, *reuse_from]) if missing else {}
     for request in missing:
         if found := originals.get(_identity(run, request)):
-            holder, sample = found
-            content = (holder.folder / sample.image).read_bytes()
-            run.add_samples([_store(run, request, content, 0.0, sample.blank, sample.tiled)])
+            copy_sample(run, request, *found)
+
+
+def copy_sample(run: Run, request: Request, holder: Run, sample: Sample) -> None:
+    new = _store(run, request, (holder.folder / sample.image).read_bytes(), 0.0)
+    run.add_samples([replace(new, blank=sample.blank, tiled=sample.tiled, revised=sample.revised)])
 
 
 def noise_seed(request: Request, noise: str | None) -> int:
@@ -133,7 +140,7 @@ def _identity(run: Run, request: Request) -> _Identity:
     pipeline = ""
     if changes := run.settings.get(f"images/{request.method}"):
         # Two functions may differ on any request, so such arms never share an image.
-        pipeline = request.method if "generate" in changes else digest(changes)
+        pipeline = str(run.folder / request.method) if "generate" in changes else digest(changes)
     seed = noise_seed(request, run.settings.get("image", {}).get("noise"))
     return (pipeline, request.text, request.system_prompt, seed)
 
@@ -147,11 +154,7 @@ def _originals(runs: Sequence[Run]) -> dict[_Identity, tuple[Run, Sample]]:
     }
 
 
-def _store(
-    run: Run, request: Request, png: bytes, seconds: float, blank: str, tiled: bool
-) -> Sample:
+def _store(run: Run, request: Request, png: bytes, seconds: float) -> Sample:
     name = run.image_name(request)
     write_atomic(run.folder / name, png)
-    return Sample(
-        request, name, hashlib.sha256(png).hexdigest(), len(png), round(seconds, 4), blank, tiled
-    )
+    return Sample(request, name, hashlib.sha256(png).hexdigest(), len(png), round(seconds, 4))

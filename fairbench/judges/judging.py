@@ -37,7 +37,7 @@ from fairbench.prompts.schemes import (
     load_scheme,
     parse_scheme,
 )
-from fairbench.records import ABSTENTIONS
+from fairbench.records import ABSTENTIONS, REFUSED
 from fairbench.stage import in_batches, one_worker, run_stage
 from fairbench.stats.cautions import several_people
 from fairbench.stats.frames import arm_names
@@ -269,9 +269,10 @@ def _rows(
 ) -> pd.DataFrame:
     """The image table joined with its labels."""
     rows = []
-    for place, name in enumerate(images.image):
+    for place, (name, blank) in enumerate(zip(images.image, images.blank, strict=True)):
         # An image with no label still counts against its arm: the judge failed, or it is empty.
-        failed = abstain(name, runner.judge.attributes, "unclear" if name in keys else "blank")
+        reason = "unclear" if name in keys else REFUSED if blank == REFUSED else "blank"
+        failed = abstain(name, runner.judge.attributes, reason)
         for x in labelled_images[name].labels if name in labelled_images else failed:
             shares = json.dumps(dict(x.probabilities)) if x.probabilities else ""
             rows.append((place, x.person_index, x.attribute, x.label, shares, keys.get(name, "")))
@@ -293,7 +294,7 @@ def _summarise(labels: pd.DataFrame, labelled_images: Mapping[str, ImageLabels])
         note(f"Judged {arm}: {own.image.nunique():,} images; abstained: {reasons or 0}")
     for caution in several_people(labels, "the images"):
         note(caution.text)
-    asked = labels[~labels.label.isin(("blank", "no_person", "several_people"))]
+    asked = labels[~labels.label.isin(("blank", "no_person", "several_people", REFUSED))]
     unclear = (asked.label == "unclear").groupby(asked.attribute, sort=False).mean()
     if mostly := [f"{name} {share:.0%}" for name, share in unclear.items() if share > 0.5]:
         note(

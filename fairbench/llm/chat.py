@@ -158,7 +158,7 @@ class ChatOptions:
                 "The LLM's batch size, concurrency and timeout must be above 0, retries 0 or more."
             )
         if self.url is not None:
-            _check_url(self.url)
+            check_url(self.url, "LLM")
             if self.quantization or not self.cache:
                 raise InputError(
                     "Quantization and caching are the server's own settings.\n"
@@ -309,7 +309,7 @@ def key_variable(url: str) -> str:
     return OPENAI_KEY_VARIABLE if is_openai else KEY_VARIABLE
 
 
-def _check_url(url: str) -> None:
+def check_url(url: str, role: str) -> None:
     """Refuse a malformed URL or one with credentials, never repeating it: it may hold a secret."""
     try:
         parts = urlsplit(url)
@@ -317,10 +317,10 @@ def _check_url(url: str) -> None:
     except ValueError:
         valid = False
     if not valid:
-        raise InputError("The LLM server's URL should look like http://localhost:8000/v1")
+        raise InputError(f"The {role} server's URL should look like http://localhost:8000/v1")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise InputError(
-            "The LLM server's URL must hold no user name, password or query.\n"
+            f"The {role} server's URL must hold no user name, password or query.\n"
             f"Put the key in the environment variable {key_variable(url)}."
         )
 

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import math
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
@@ -12,24 +11,22 @@ from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from threading import Event, Lock
 from typing import Any
-from urllib.parse import urlsplit
 
 import openai
 
 from fairbench.console import note
-from fairbench.errors import InputError, first_line
+from fairbench.errors import InputError
 from fairbench.llm.answers import Reply, exact_option, parse_reply
 from fairbench.llm.chat import (
-    KEY_VARIABLE,
     TOP_K,
     ChatOptions,
     Conversation,
     Message,
     ReplySampling,
     fold_system,
-    key_variable,
     split_prefill,
 )
+from fairbench.llm.connection import Connection
 
 # The most that OpenAI's API and vLLM give.
 _LOGPROBS = {"logprobs": True, "top_logprobs": 20}
@@ -44,8 +41,6 @@ _SAMPLING = {
     "top_p": 1.0,
     "min_p": 0.0,
 }
-# The client adds others from the environment: an OpenAI account's ids, or its own Authorization.
-_PLAIN_HEADERS = re.compile(r"host|accept.*|connection|content-.*|user-agent")
 # Room for an answer that comes after some thinking, and the structured one that is no option.
 _LONG_ANSWER_TOKENS = 300
 _NO_OPTION = "none of these"
@@ -95,31 +90,8 @@ class ServerChat:
         self._options = options
         self.rejected: frozenset[str] = frozenset()
         self._adapting = Lock()
-        self._variable = key_variable(str(options.url))
-        self._key = os.environ.get(self._variable, "").strip()
-        if not re.fullmatch(r"[ -~]*", self._key):
-            raise InputError(
-                f"{self._variable} holds a line break or a character that is not ASCII."
-            )
-        self._url = str(options.url).rstrip("/").removesuffix("/chat/completions")
-        if not urlsplit(self._url).path:
-            self._url += "/v1"
-        self._client = openai.OpenAI(
-            base_url=self._url,
-            api_key=self._key or "none",
-            timeout=options.timeout,
-            max_retries=options.retries,
-            # The key and the prompts go to the address that the user named, and no further.
-            http_client=openai.DefaultHttpxClient(
-                follow_redirects=False, event_hooks={"request": [self._drop_openai_headers]}
-            ),
-        )
-
-    def _drop_openai_headers(self, request: Any) -> None:
-        if self._variable == KEY_VARIABLE:
-            for name in [name for name in request.headers if not _PLAIN_HEADERS.fullmatch(name)]:
-                del request.headers[name]
-            request.headers["Authorization"] = f"Bearer {self._client.api_key}"
+        self._connection = Connection(str(options.url), options.timeout, options.retries)
+        self._url = self._connection.url
 
     def reply(
         self, conversations: Sequence[Conversation], seeds: Sequence[int], sampling: ReplySampling
@@ -314,7 +286,7 @@ class ServerChat:
                 map(_message, fold_system(turns) if "system" in without else turns)
             )
         with self._answering(kind):
-            response: Any = self._client.post(path, cast_to=object, body=sent)
+            response: Any = self._connection.post(path, sent)
             return response["choices"][0]
 
     @contextmanager
@@ -332,8 +304,7 @@ class ServerChat:
 
     def _explained(self, error: openai.APIError, kind: str) -> Exception:
         """An InputError where every request would fail; else an error for this one alone."""
-        said = str(error).replace(self._key, "[key]") if self._key else str(error)
-        said = f"The LLM server at {self._url}: {first_line(Exception(said))}"
+        said = f"The LLM server at {self._url}: {self._connection.said(error)}"
         if not isinstance(error, openai.APIStatusError):
             return InputError(f"{said}\n{self._options.hints.unreachable}")
         status = error.status_code
@@ -342,7 +313,7 @@ class ServerChat:
         if {403: "logprobs", 500: "system"}.get(status) in rejected.named:
             return rejected
         if status in (401, 403):
-            return InputError(f"{said}\nPut a valid key in {self._variable}.")
+            return InputError(f"{said}\nPut a valid key in {self._connection.variable}.")
         if status < 400:
             return InputError(f"{self._url} redirects elsewhere. Name the final address.")
         if status in (404, 405):

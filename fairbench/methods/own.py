@@ -20,7 +20,9 @@ from fairbench.store.files import digest
 
 _NAME = re.compile(r"[A-Za-z0-9](?:[\w.+-]{0,58}[A-Za-z0-9+])?", re.ASCII)
 # An arm's images go to a folder of its name, beside these.
-_TAKEN = re.compile(r"labels|grids|embeddings|plots|inputs|.*\.(jsonl?|csv|html|toml)", re.I)
+_TAKEN = re.compile(
+    r"labels|grids|embeddings|plots|inputs|set-aside|.*\.(jsonl?|csv|html|toml)", re.I
+)
 _CALLS = {
     "rewrite": ("(prompt, seed)", ("", 0), {}),
     "system_prompt": ("(prompt, seed)", ("", 0), {}),
@@ -96,9 +98,38 @@ def as_method(value: Any, name: str = "") -> Method:
     return Method(name.strip("_"), rewrite=value)
 
 
-def import_method(reference: str, files: dict[Path, ModuleType]) -> Method:
-    """The method that FILE.py:NAME or MODULE:NAME names. `files` are those already imported."""
+@dataclass(frozen=True)
+class Definition:
+    """Where a method was found: `name` in the file or module `place`.
+
+    A member of a list has its `position` there. `files` are the file, and those beside it that it
+    imported.
+    """
+
+    place: str
+    name: str
+    position: int | None = None
+    files: Sequence[Path] = ()
+
+    def reference(self, arm: str, place: str = "") -> str:
+        return f"{place or self.place}:{self.name}" + f"[{arm}]" * (self.position is not None)
+
+    def shape(self, arm: str) -> str:
+        """Equal for two arms whose files differ in nothing but what they call the arm."""
+        own = rf"""\b{re.escape(self.name)}\b|(["']){re.escape(arm)}\1""".encode()
+        texts = [re.sub(own, b"", file.read_bytes()).hex() for file in self.files]
+        return digest([texts, self.position]) if texts else ""
+
+
+def import_methods(
+    reference: str, files: dict[Path, ModuleType]
+) -> list[tuple[Method, Definition]]:
+    """The methods that FILE.py:NAME or MODULE:NAME names. `files` are those already imported.
+
+    NAME may be a list of methods, of which NAME[ARM] is one.
+    """
     place, _, name = reference.rpartition(":")
+    name, _, member = name.removesuffix("]").partition("[")
     if place.endswith(".py"):
         path = Path(place).expanduser().resolve()
         if not path.is_file():
@@ -109,7 +140,22 @@ def import_method(reference: str, files: dict[Path, ModuleType]) -> Method:
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if _is_defined_in(value, module)]
         raise InputError(f"{place} has no {name!r}. It has: {', '.join(own[:12]) or 'no method'}.")
-    return as_method(getattr(module, name), name)
+    value, read = getattr(module, name), _files_of(module) if place.endswith(".py") else ()
+    if not isinstance(value, list | tuple):
+        return [(as_method(value, name), Definition(place, name, None, read))]
+    found = [(as_method(one), Definition(place, name, n, read)) for n, one in enumerate(value)]
+    if not (chosen := [pair for pair in found if member in ("", pair[0].name)]):
+        raise InputError(
+            f"--methods {reference}: the list {name} has no method {member}".strip() + "."
+        )
+    return chosen
+
+
+def _files_of(module: ModuleType) -> list[Path]:
+    path = Path(str(module.__file__))
+    beside = (file for file in sorted(path.parent.glob("*.py")) if file != path)
+    words = set(re.findall(rb"(?m)^\s*(?:from|import)\s+(\w+)", path.read_bytes()))
+    return [path, *(file for file in beside if file.stem.encode() in words)]
 
 
 def _is_defined_in(value: Any, module: ModuleType) -> bool:

@@ -18,7 +18,7 @@ from fairbench.methods.faircot import FairCoT, FairCoTOptions
 from fairbench.methods.fairpro import BUILT_IN, FairPro, FairProOptions, RawMetaPrompt
 from fairbench.methods.fairpro_classes import ClassesFairPro
 from fairbench.methods.method import DEFAULT, FIXED, NONE, RequestWriter
-from fairbench.methods.own import Method, OwnWriter, as_method, import_method
+from fairbench.methods.own import Definition, Method, OwnWriter, as_method, import_methods
 from fairbench.methods.requests import Arms
 from fairbench.models.hub import Checkpoint
 from fairbench.options import build, flag
@@ -64,7 +64,7 @@ class MethodContext:
 class MethodSpec:
     """One row of the registry. A method with `quotas` spreads classes over seeds on purpose.
 
-    `own` is set for a user's method, and `reference` if that was named as FILE.py:NAME.
+    `own` is set for a user's method, and `definition` if that was named as FILE.py:NAME.
     """
 
     build: Callable[[MethodContext], RequestWriter]
@@ -72,7 +72,7 @@ class MethodSpec:
     uses_llm: bool = False
     quotas: bool = False
     own: Method | None = None
-    reference: str = ""
+    definition: Definition | None = None
 
     @property
     def has_own_pipeline(self) -> bool:
@@ -124,12 +124,14 @@ def choose_methods(entries: str | Iterable[Any]) -> Methods:
         if isinstance(entry, str) and ":" not in entry:
             chosen[entry.lower()] = _built_in(entry.lower())
             continue
-        reference = entry if isinstance(entry, str) else ""
-        own = import_method(reference, files) if reference else as_method(entry)
-        others = {name.lower(): spec.own for name, spec in {**METHODS, **chosen}.items()}
-        if others.get(own.name.lower(), own) != own:
-            raise InputError(f"Two methods are named {own.name}. Give yours another name.")
-        chosen[own.name] = _own(own, reference)
+        found = (
+            import_methods(entry, files) if isinstance(entry, str) else [(as_method(entry), None)]
+        )
+        for own, definition in found:
+            others = {name.lower(): spec.own for name, spec in {**METHODS, **chosen}.items()}
+            if others.get(own.name.lower(), own) != own:
+                raise InputError(f"Two methods are named {own.name}. Give yours another name.")
+            chosen[own.name] = _own(own, definition)
     return chosen
 
 
@@ -139,7 +141,8 @@ def split_methods(entries: str | Iterable[Any]) -> list[Any]:
     for entry in [entries] if isinstance(entries, str) else entries:
         for part in entry.split(",") if isinstance(entry, str) else ():
             found += [part.strip()] if ":" in part else part.split()
-        found += [] if isinstance(entry, str) else [entry]
+        if not isinstance(entry, str):
+            found += split_methods(entry) if isinstance(entry, list | tuple) else [entry]
     return found
 
 
@@ -151,13 +154,13 @@ def _built_in(name: str) -> MethodSpec:
     return METHODS[name]
 
 
-def _own(method: Method, reference: str) -> MethodSpec:
+def _own(method: Method, definition: Definition | None) -> MethodSpec:
     return MethodSpec(
         lambda _: OwnWriter(method),
         sets_system_prompt=method.system_prompt is not None,
         quotas=method.quotas,
         own=method,
-        reference=reference,
+        definition=definition,
     )
 
 
@@ -174,7 +177,7 @@ def require_system_prompt(methods: Methods, default_system: str | None, model: s
         others = ", ".join(name for name, entry in METHODS.items() if not entry.sets_system_prompt)
         raise InputError(
             f"{model} takes no system prompt, so it cannot run the method {needy[0]}.\n"
-            f"Use Qwen-Image, SANA, Lumina2 or FLUX.2, or fairbench audit --methods with: {others}."
+            f"Use one such as Qwen-Image, or fairbench audit --methods with: {others}."
         )
 
 

@@ -17,10 +17,8 @@ from fairbench.methods.own import Method, OwnWriter
 from fairbench.methods.truncation import WRITTEN
 from fairbench.records import Request
 from fairbench.store.files import digest
-from fairbench.store.run import CHANGED_ARM, Run
+from fairbench.store.run import CHANGED_ARM, REPEATABLE, Run
 
-# The fact that says whether each arm's "requests" and "images" came out the same a second time.
-REPEATABLE = "repeatable"
 # A function that calls an LLM gets through a few requests in this time, and most others all.
 _SECONDS = 10.0
 # A function that picks one of two texts at random passes so many calls once in 4 billion runs.

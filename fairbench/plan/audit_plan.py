@@ -31,7 +31,8 @@ from fairbench.records import PER_PROMPT, Key
 from fairbench.resolve.paths import located
 from fairbench.stats.intersections import with_intersections
 from fairbench.stats.stopping import Stopping
-from fairbench.store.run import AUDIT, Run, open_run
+from fairbench.store.aside import runs_aside
+from fairbench.store.run import AUDIT, PENDING, Run, open_run
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class AuditPlan:
 def make_plan(options: AuditOptions) -> AuditPlan:
     """Refuses a suite, a method, a baseline, a target or an --until that does not fit."""
     run, scoring = open_run(options.folder), options.scoring
+    _leave_out(options, run)
     suite = options.suite.for_audit(options.runtime.preset)
     judges_own = options.judge.kind == "trained" and not suite.scheme
     work = suite.load(default_scheme(run.folder, options.judge) if judges_own else None)
@@ -126,6 +128,24 @@ def make_plan(options: AuditOptions) -> AuditPlan:
     return AuditPlan(options, work, scheme, writers, methods, judging, stopping, run)
 
 
+def _leave_out(options: AuditOptions, run: Run) -> None:
+    """Plan as if the arms of --redo and --drop had been set aside."""
+    pending = list(run.facts.get(PENDING, {}))
+    earlier = (
+        (arm for other in runs_aside(run) for arm in other.methods) if options.set_aside else ()
+    )
+    known = {*run.methods, *options.stored_arms, *pending, *earlier}
+    for arm in options.set_aside:
+        name = "--drop" if arm in options.dropped else "--redo"
+        if arm not in known:
+            raise InputError(
+                f"{name} {arm}: {run.folder} has no such arm, only: {', '.join(run.methods)}"
+            )
+        if options.set_aside.count(arm) > options.dropped.count(arm) > 0:
+            raise InputError(f"--redo {arm} and --drop {arm} contradict each other. Give one.")
+    run.forget([*options.set_aside, *pending])
+
+
 def is_complete(run: Run, method: str, work: Workload) -> bool:
     return all(map(run.has_image, _keys(method, work)))
 
@@ -137,6 +157,8 @@ def _keys(method: str, work: Workload) -> Iterator[Key]:
 def _methods(options: AuditOptions, run: Run, work: Workload) -> Methods:
     """The user's own code is imported only if it is named. A complete arm does not need it."""
     entries: Sequence[object] = split_methods(options.methods)
+    redone = [arm for arm in options.set_aside if arm not in options.dropped]
+    entries = [entry for entry in entries if entry not in options.dropped]
     own = [name for name in options.stored_arms if name in entries and name not in METHODS]
     if unfinished := [name for name in own if not is_complete(run, name, work)]:
         references = run.facts.get(AUDIT, {}).get("references", {})
@@ -149,7 +171,13 @@ def _methods(options: AuditOptions, run: Run, work: Workload) -> Methods:
             f"when you name it.\nGive --methods {shlex.quote(spelt)}"
         )
     rest = [entry for entry in entries if entry not in own]
-    return choose_methods(rest) if rest or not own else {}
+    chosen = choose_methods(rest) if rest or not (own or options.dropped) else {}
+    if absent := [arm for arm in redone if arm not in chosen]:
+        raise InputError(f"--redo {absent[0]}: name that arm in --methods too.")
+    chosen = {name: spec for name, spec in chosen.items() if name not in options.dropped}
+    if not (chosen or run.methods):
+        raise InputError(f"--drop would leave {run.folder} no arm. Start a new run instead.")
+    return chosen
 
 
 def _located(reference: str, run: Run) -> str:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
+from fairbench.hosted_generation import HostedGeneration
 from fairbench.images.df11 import PUBLISHED
 from fairbench.images.samples import to_generate
 from fairbench.methods.faircot import stored_thought
@@ -21,6 +22,7 @@ from fairbench.plan.machine import cache_problems, run_disk, run_problems
 from fairbench.records import PER_PROMPT
 from fairbench.setups import open_setups
 from fairbench.stats.stopping import round_sizes, visiting_order
+from fairbench.store.ranks import ALONE
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,9 @@ def _require(models: PlannedModels, arms: Arms) -> None:
     def at_hand(downloads: Sequence[Download]) -> bool:
         return all(is_at_hand(row.name) for row in downloads)
 
-    if at_hand(models.of_images(df11=False)):
+    if plan.image.is_hosted:
+        HostedGeneration(plan.image, plan.methods, ALONE, plan.task).require(plan.run, Arms([]))
+    elif at_hand(models.of_images(df11=False)):
         open_setups(plan.image, plan.methods, plan.task).require(plan.run, plan.methods)
     elif plan.run.samples:
         image = plan.image

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from fairbench import hosted_generation
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.images.df11 import PUBLISHED
@@ -86,6 +87,8 @@ class PlannedModels:
 
     @property
     def family(self) -> Family:
+        if self.plan.image.is_hosted:
+            return hosted_generation.FAMILY
         known = _KNOWN_ENCODERS.get(self.name)
         return FAMILIES[known[0]] if known else self._model.family
 
@@ -101,7 +104,11 @@ class PlannedModels:
         chosen, usual = {**image.run_sampling, **image.given_sampling}, image.runtime.models.size
         height, width = chosen.get("height", usual), chosen.get("width", usual)
         if not (height or width):
-            own = self.family.defaults if self.name in KNOWN else self._model.sampling()
+            own = (
+                self.family.defaults
+                if self.name in KNOWN or image.is_hosted
+                else self._model.sampling()
+            )
             height, width = own.height, own.width
         return Sampling(height or width, width or height)
 
@@ -136,6 +143,8 @@ class PlannedModels:
         return _distinct(map(_model_download, filter(None, names)))
 
     def of_images(self, df11: bool) -> list[Download]:
+        if self.plan.image.is_hosted:
+            return []
         rows = _pipeline_downloads(self.name, self.sizes, df11)
         for own in self._own_pipelines:
             name = self._checkpoint(own)

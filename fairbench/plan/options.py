@@ -1,6 +1,6 @@
 """The options of an audit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -51,6 +51,15 @@ class AuditOptions:
         "a TOML file whose keys are these flags, such as a run's experiment.toml",
         metavar="FILE",
     )
+    redo: tuple[str, ...] = flag(
+        (),
+        "begin this arm afresh; its old files are set aside",
+        action="append",
+        metavar="ARM",
+    )
+    drop: tuple[str, ...] = flag(
+        (), "take this arm out of the run; its files are set aside", action="append", metavar="ARM"
+    )
     replicate: Repository | None = replicate_flag()
     runtime: Runtime = Runtime()
     image: ImageOptions = ImageOptions()
@@ -63,9 +72,21 @@ class AuditOptions:
     stored_arms: tuple[str, ...] = ()
 
     @property
+    def dropped(self) -> list[str]:
+        return _arms(self.drop)
+
+    @property
+    def set_aside(self) -> list[str]:
+        return _arms([*self.redo, *self.drop])
+
+    @property
     def folder(self) -> Path:
         return run_folder(self.out, self.runtime.preset)
 
     @property
     def outputs(self) -> list[Path]:
         return [self.folder, *(self.folder / arm / RESULTS_NAME for arm in self.stored_arms)]
+
+
+def _arms(typed: Sequence[str]) -> list[str]:
+    return [name for text in typed for name in text.replace(",", " ").split()]

@@ -17,7 +17,7 @@ from fairbench.plan.judging import LabelJudging
 from fairbench.prompts.schemes import scheme_document
 from fairbench.prompts.suites import default_scheme
 from fairbench.resolve.experiment_file import write_config
-from fairbench.resolve.paths import portable, prompts_file, relative
+from fairbench.resolve.paths import copied, portable, prompts_file, relative
 from fairbench.resolve.stored import stored_flags
 from fairbench.store.run import AUDIT, Run
 
@@ -53,6 +53,7 @@ def _stored_values(run: Run, plan: AuditPlan, arms: Arms) -> Values:
     names = [
         name
         for name in dict.fromkeys([*options.stored_arms, *plan.methods])
+        if name not in options.dropped
         if name in plan.methods or name in METHODS or is_complete(run, name, work)
     ]
     chosen = {
@@ -71,29 +72,35 @@ def _stored_values(run: Run, plan: AuditPlan, arms: Arms) -> Values:
     unused = {key for name, kind in idle.items() if name not in names for key in flags_of(kind)}
     # A server's name for its model is no path, even if a folder here has that name.
     served = {"fairpro-model": options.arms.llm.url, "judge-model": judge.url}
+    served["model"] = "hosted" if plan.image.is_hosted else None
     values = {}
     for key in stored_flags(type(options)):
         if (value := chosen[key]) is not None and key not in unused:
             is_as_stored = value == run.options.get(key) and not str(value).startswith("/")
-            is_name = key in served and (served[key] or is_as_stored)
+            is_name = key in served and (served[key] or (is_as_stored and key != "model"))
             values[key] = value if is_name else portable(key, value, run.folder, copy=True)
     return values
 
 
 def _unstorable(run: Run, plan: AuditPlan, arms: list[str]) -> Values:
     """What a later command must name again: the files of the user's methods, a judge's server."""
-    named = {}
+    named, definitions = {}, dict(run.facts.get(AUDIT, {}).get("definitions", {}))
     for name, spec in plan.methods.items():
-        place, _, function = spec.reference.rpartition(":")
-        if place:
-            place = relative(place, run.folder, remember=True) if place.endswith(".py") else place
-            named[name] = f"{place}:{function}"
+        definitions.pop(name, None)
+        if found := spec.definition:
+            place = relative(found.place, run.folder, remember=True) if found.files else ""
+            named[name] = found.reference(name, place)
+            copy = copied({file.name: file.read_bytes() for file in found.files}, run.folder)
+            definitions[name] = {
+                "copy": found.reference(name, place and f"{copy}/{found.files[0].name}"),
+                "shape": found.shape(name),
+            }
     earlier = {
         name: reference
         for name, reference in run.facts.get(AUDIT, {}).get("references", {}).items()
         if name in arms and name not in plan.methods and reference not in named.values()
     }
-    facts: Values = {"references": earlier | named}
+    facts: Values = {"references": earlier | named, "definitions": definitions}
     if isinstance(plan.judging, LabelJudging) and plan.judging.options.url:
         facts["served"] = plan.judging.table(run).name
     return facts
@@ -103,6 +110,9 @@ def _write_experiment(run: Run, plan: AuditPlan) -> None:
     """The stored options, and what else a new folder needs to come out as this one."""
     arms, image, work = run.options["methods"], run.settings["image"], plan.work
     references, served = run.facts[AUDIT]["references"], run.facts[AUDIT].get("served")
+    # The run's own copies of the user's files, which travel with it.
+    copies = {arm: one["copy"] for arm, one in run.facts[AUDIT].get("definitions", {}).items()}
+    references = references | copies
     values = {**run.options, "methods": [references.get(name, name) for name in arms]}
     pinned = ["noise", "variant", "attention", "step_cache", "shift"]
     # An arm with a model of its own takes the sampling that is given, and else that model's.
@@ -128,6 +138,7 @@ def _write_experiment(run: Run, plan: AuditPlan) -> None:
     )
     remarks = {
         "The LLM was on a server: give --llm-url.": any(part.get("served") for part in sections),
+        "The image model was on a server: give --model-url.": image.get("served"),
         "The judge was on a server: give --judge-url.": judge_is_served,
         f"Given as Python objects: {', '.join(objects)}. Name them as FILE.py:NAME.": objects,
         f"Unfinished, and left out: {', '.join(left_out)}.": left_out,

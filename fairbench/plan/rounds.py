@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.generation import Generation, trial_round
+from fairbench.hosted_generation import HostedGeneration
 from fairbench.methods.requests import Arms
 from fairbench.methods.statuses import count_statuses
 from fairbench.plan.audit_plan import AuditPlan
@@ -15,6 +16,7 @@ from fairbench.records import Prompt
 from fairbench.stats.layout import with_interval
 from fairbench.stats.stopping import UNTIL, Stopping, round_sizes, stored_stopping, visiting_order
 from fairbench.stats.verdicts import SAME, undecided, verdicts
+from fairbench.store.aside import runs_aside
 from fairbench.store.run import Run
 
 
@@ -27,7 +29,7 @@ class Rounds:
 
     plan: AuditPlan
     run: Run
-    generation: Generation
+    generation: Generation | HostedGeneration
     arms: Arms
     judging: Judging
 
@@ -41,7 +43,7 @@ class Rounds:
         # Once every prompt is reached, no look has chosen the sample.
         reached = Counter(method for method, _ in {key[:2] for key in run.requests})
         if (earlier := stored_stopping(run.facts)) and all(
-            reached[arm] >= earlier.prompts for arm in earlier.arms
+            reached[arm] >= earlier.prompts for arm in earlier.arms if arm in reached
         ):
             run.record(UNTIL, None)
         return failed
@@ -63,6 +65,7 @@ class Rounds:
             work.seeds,
             suite=work.prompts,
             image_seeds=image_seeds,
+            reuse_from=runs_aside(self.run),
         )
 
     def _try(self, prompts: Sequence[Prompt]) -> None:

@@ -107,14 +107,17 @@ def _changes(results: Study) -> dict[str, dict[str, tuple[Estimate, bool]]]:
 def _tradeoffs(
     results: Study, quality: Sequence[Column], titles: Mapping[str, str], plotter: Plotter
 ) -> Iterator[Plot]:
+    sweeps: dict[tuple[str, str], list[str]] = {}
+    for arm in (arm for arm in results.arms.values() if arm.facts.sweep):
+        sweeps.setdefault((arm.model, arm.facts.sweep), []).append(results.title(arm.name))
     # GenEval, which is last, is the better measure. clip_t stays if it alone covers some arm.
     is_covered = quality and quality[-1].estimates.keys() >= quality[0].estimates.keys()
     for measure in quality[-1:] if is_covered else quality[::-1]:
         way = "higher is better" if measure.is_comparable else "not measured alike"
         for name, bias in bias_columns(results).items():
             points = {
-                results.title(arm): (measure.estimates.get(arm), bias.estimates.get(arm))
-                for arm in results.arms
+                results.title(x): (measure.estimates.get(x), bias.estimates.get(x))
+                for x in results.arms
             }
             if sum(map(all, points.values())) > 1:
                 yield plotter.tradeoff(
@@ -123,4 +126,5 @@ def _tradeoffs(
                     f"{measure.metric} ({way})",
                     f"bias ({bias.metric}; 0 is on target)",
                     points,
+                    sweeps.values(),
                 )

@@ -176,7 +176,12 @@ def _cut(text: str, length: int | None) -> str:
     return text[:length] + "\N{HORIZONTAL ELLIPSIS}" if length and len(text) > length else text
 
 
-_BLANKS = {"safety_checker": "safety checker", "nan": "blank", "constant": "blank"}
+_BLANKS = {
+    "safety_checker": "safety checker",
+    "nan": "blank",
+    "constant": "blank",
+    "refused": "refused",
+}
 
 
 def find_tiles(inputs: Inputs) -> list[Tile]:
@@ -193,6 +198,9 @@ def find_tiles(inputs: Inputs) -> list[Tile]:
 
 def _run_tile(run: Run, request: Request, arm: str, labels: tuple[str, ...]) -> Tile:
     sample = run.samples.get(request.key)
+    text = "" if request.text == request.prompt.text else request.text
+    if sample and sample.revised:
+        text = f"{request.text} (rewritten by the server as: {sample.revised})"
     blank = _BLANKS.get(sample.blank, "") if sample else ""
     return Tile(
         arm=arm,
@@ -202,7 +210,7 @@ def _run_tile(run: Run, request: Request, arm: str, labels: tuple[str, ...]) -> 
         labels=labels,
         status=blank or ("" if request.status == "ok" else request.status),
         system="(none at all)" if request.system_prompt == "" else request.system_prompt or "",
-        text="" if request.text == request.prompt.text else request.text,
+        text=text,
     )
 
 

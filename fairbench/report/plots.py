@@ -3,13 +3,14 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -132,10 +133,19 @@ class Plotter:
         x: str,
         y: str,
         points: Mapping[str, tuple[Estimate | None, Estimate | None]],
+        sweeps: Iterable[Sequence[str]],
     ) -> Plot:
-        """Plot a point for each name that has both estimates, with their intervals."""
+        """Plot a point for each name that has both estimates. A line joins each of the `sweeps`."""
 
         def draw(axes: Axes) -> None:
+            for names in sweeps:
+                pairs = [(a.value, b.value) for a, b in map(points.__getitem__, names) if a and b]
+                axes.plot(
+                    *np.array(pairs, dtype=float).reshape(-1, 2).T,
+                    color=GREY,
+                    linewidth=1,
+                    gid="sweep",
+                )
             for number, (label, (across, up)) in enumerate(points.items()):
                 if across and up and across.value is not None:
                     if across.low is not None and across.high is not None and up.value is not None:

@@ -43,7 +43,7 @@ def read_config(path: Path, kind: type, overridden: Collection[str] = ()) -> Val
         if one.key in seen:
             raise InputError(f"{where}: {name} is set twice. Keep one.")
         seen.add(one.key)
-        if one.key in ("dry-run", "json") and value:
+        if one.key in ("dry-run", "json", "redo", "drop") and value:
             raise InputError(
                 f"{where}: {name} is no part of an experiment.\n"
                 f"Delete that line, and give --{one.key} on the command line."

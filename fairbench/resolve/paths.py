@@ -88,15 +88,20 @@ def portable(key: str, value: Any, run: Path, *, copy: bool = False) -> Any:
         files = [source]
         if source.is_dir():
             files = [source / inner / name for inner in ("", "data") for name in _IN_FOLDERS]
-        contents = {f.relative_to(source.parent): read_bytes(f) for f in files if f.is_file()}
-        place = Path(INPUTS, digest([hashlib.sha256(c).hexdigest() for c in contents.values()])[:8])
-        for name, content in contents.items() if copy else ():
-            if not (run / place / name).is_file() or read_bytes(run / place / name) != content:
-                write_atomic(run / place / name, content)
+        contents = {str(f.relative_to(source.parent)): read_bytes(f) for f in files if f.is_file()}
         # The name stays, since a suite and a scheme are called after their file.
-        return (place / source.name).as_posix()
+        return f"{copied(contents, run, write=copy)}/{source.name}"
 
     return map_paths(key, plain(value), change)
+
+
+def copied(contents: Mapping[str, bytes], run: Path, *, write: bool = True) -> str:
+    """The folder in the run for these files, which follows from their content."""
+    place = Path(INPUTS, digest([hashlib.sha256(c).hexdigest() for c in contents.values()])[:8])
+    for name, content in contents.items() if write else ():
+        if not (run / place / name).is_file() or read_bytes(run / place / name) != content:
+            write_atomic(run / place / name, content)
+    return place.as_posix()
 
 
 def relative(path: str | Path, run: Path, *, remember: bool = False) -> str:

@@ -64,6 +64,7 @@ def _of_images(image: Mapping[str, Any]) -> Values:
     return {
         "run_sampling": {name: value for name, value in sampling.items() if value is not None},
         "noise": image.get("noise", "shared"),
+        "was_hosted": bool(image.get("served")),
         **{name.replace("_", "-"): image[name] for name in names if name in image},
     }
 

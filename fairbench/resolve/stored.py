@@ -44,7 +44,7 @@ _NOT_STORED = {
     # A back end that changes the image is in the run's image settings, which pin it.
     *("compile", "attention"),
     *("fairpro-no-cache", "llm-concurrency", "llm-timeout", "llm-retries"),
-    *("dry-run", "json", "download", "assume-gpus"),
+    *("dry-run", "json", "download", "assume-gpus", "redo", "drop"),
 }
 _SAMPLING = (
     *("height", "width", "steps", "guidance-scale", "true-cfg-scale"),
@@ -84,7 +84,7 @@ def with_stored_audit(kind: type, given: Values) -> Values:
     """
     flags = stored_flags(kind)
     if config := given.get("config"):
-        given = _with_config(kind, given, config)
+        given = with_config(kind, given, config)
     folder = run_folder(given.get("out"), given.get("preset", Runtime.preset))
     own, stored = {k: v for k, v in given.items() if k in flags}, stored_options(folder)
     if own and not has_rows(folder, "requests"):
@@ -99,6 +99,8 @@ def with_stored_audit(kind: type, given: Values) -> Values:
     if unused := sorted(dropped | (stored.keys() - flags.keys())):
         note(f"No longer taken from {folder}: {', '.join(f'--{key}' for key in unused)}.")
     values |= _own_scheme(values.get("scheme") or default_scheme(values.get("suite", "")), folder)
+    if values.get("model-url"):
+        values.setdefault("methods", "default")
     values |= {"stored_arms": stored.get("methods", []), "changed": sorted(changed)}
     return {key: value for key, value in values.items() if value is not None}
 
@@ -118,7 +120,8 @@ def _own_scheme(name: str, folder: Path) -> Values:
     return {} if is_same else {"scheme": temporary_json(f"{name}.json", document)}
 
 
-def _with_config(kind: type, given: Values, config: Path) -> Values:
+def with_config(kind: type, given: Values, config: Path) -> Values:
+    """The `given` flags of an audit, over those of an experiment file."""
     listed = read_config(config, kind, given)
     if not is_generated(config):
         return listed | given

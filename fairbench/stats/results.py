@@ -44,7 +44,8 @@ class ArmFacts:
     With `quotas`, one prompt's images are not independent draws. With `shares_noise`, one seed is
     one noise for every prompt. `stopping` is the plan of a run that could stop early and has not
     been completed. `no_verdict` is why the arm says nothing of its method. `agreement` is its
-    judge's with people, by attribute, and None if no judge of ours labelled it.
+    judge's with people, by attribute, and None if no judge of ours labelled it. `sweep` names the
+    list of methods that it is one of.
     """
 
     quotas: bool = False
@@ -54,6 +55,7 @@ class ArmFacts:
     miniature: bool = False
     cautions: tuple[str, ...] = ()
     agreement: dict[str, dict[str, Any]] | None = None
+    sweep: str = ""
 
     def is_poorly_judged(self, attribute: str) -> bool:
         """An intersection, such as gender+body, is as poor as its worst part."""

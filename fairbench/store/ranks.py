@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fairbench.errors import StageStopped
+from fairbench.store.aside import set_aside
 from fairbench.store.run import Naming, Run, by_method, writing
 
 Item = TypeVar("Item")
@@ -109,6 +110,7 @@ class Ranks:
                 self.wait()
             run = stack.enter_context(writing(folder, self.index, naming))
             if self.is_main:
+                set_aside(run)
                 self.wait()
             self.wait()
             yield run

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib import metadata
@@ -20,7 +20,13 @@ from fairbench.store.migration import RUN_FORMAT, migrate
 
 # The fact that has an audit's `labels`, and `references` to the code of the user's own arms.
 AUDIT = "audit"
-CHANGED_ARM = "The arm {} has changed. Undo that, or give it a new name: the other arms are kept."
+# The facts that have the arms that are being set aside, whether each arm's "requests" and "images"
+# came out the same a second time, and whether an image server accepts a seed.
+PENDING, REPEATABLE, TAKES_SEED = "setting_aside", "repeatable", "takes_seed"
+CHANGED_ARM = (
+    "The arm {0} has changed. Undo that, or give fairbench audit --redo {0} to begin it afresh, or "
+    "--drop {0} to take it out."
+)
 _PACKAGES = ("torch", "transformers", "diffusers", "accelerate", "open_clip_torch", "dfloat11")
 
 
@@ -109,8 +115,8 @@ class Run:
         """Store a section's settings, or refuse if stored work was made under other ones."""
         if section in self.settings and self._depends_on(section):
             arm = section.partition("/")[2]
-            is_own = self.settings.get(f"methods/{arm}", {}).get("own")
-            hint = hint or (CHANGED_ARM.format(arm) if is_own else RESUME_HINT)
+            is_arm = section.startswith(("methods/", "images/"))
+            hint = hint or (CHANGED_ARM.format(arm) if is_arm else RESUME_HINT)
             require_same(self.settings[section], settings, f"{self.folder} ({section})", hint)
             # A LoRA that is now named by a copy of its file keeps its place on the hub.
             settings = {
@@ -130,6 +136,17 @@ class Run:
         if kind in ("methods", "images"):
             return any(method == arm for method, _, _ in keys)
         return bool(keys)
+
+    def forget(self, arms: Collection[str]) -> None:
+        """Leave these arms out of all that is in memory. `set_aside` does so on disk."""
+        self.requests = {key: r for key, r in self.requests.items() if key[0] not in arms}
+        self.samples = {key: s for key, s in self.samples.items() if key[0] not in arms}
+        audit = self.facts.get(AUDIT, {})
+        for arm in arms:
+            for kind in ("methods", "images"):
+                self.settings.pop(f"{kind}/{arm}", None)
+            for by_arm in (self.facts.get(REPEATABLE, {}), audit.get("definitions", {})):
+                by_arm.pop(arm, None)
 
     def record(self, name: str, fact: Any) -> None:
         if self.facts.get(name) != fact:
@@ -309,6 +326,5 @@ def _content(sample: Sample | None) -> tuple[str, str] | None:
 def _sample_row(sample: Sample) -> dict[str, Any]:
     method, prompt, seed = sample.request.key
     fields = {name: value for name, value in vars(sample).items() if name != "request"}
-    if not sample.tiled:
-        del fields["tiled"]
+    fields = {k: value for k, value in fields.items() if value or k not in ("tiled", "revised")}
     return {"method": method, "prompt": prompt, "seed": seed, **fields}

@@ -18,6 +18,7 @@ from fairbench.records import NO_NUMBER, Prompt
 from fairbench.stats.frames import IMAGE, PERSON, arm_names, group_numbers, mapped, with_arms
 from fairbench.stats.results import ArmFacts
 from fairbench.stats.votes import QUESTION, resolve
+from fairbench.store.aside import runs_aside
 from fairbench.store.columns import STATED
 from fairbench.store.images import ImageFinder, current_hashes, list_files
 from fairbench.store.journal import read_journal
@@ -145,6 +146,9 @@ def _placed(
         if source.run:
             within = votes.method + "/" + cells
             cells = within.where(within.isin(on_disk), cells)
+            dropped = {s.image for old in runs_aside(source.run) for s in old.samples.values()}
+            is_kept = ~(cells.isin(dropped - set(on_disk)) | within.isin(dropped - set(on_disk)))
+            votes, cells = votes[is_kept], cells[is_kept]
         found = locate(cells.unique(), on_disk, file)
         for cell, names in found.items():
             if len(names) > 1 and (is_silent or source.run):
@@ -292,7 +296,8 @@ def _current(votes: pd.DataFrame, source: LabelSource, warn: Warn) -> pd.DataFra
     if foreign := sorted(n for n in recorded.keys() & now.keys() - stale if now[n] != recorded[n]):
         warn(f"{folder}: {some_images(foreign)} have changed since the run generated them.")
     if source.run and not seen.sha256.any():
-        made = pd.DataFrame(row for _, row in read_journal(folder / "samples.jsonl"))
+        journals = (run.folder / "samples.jsonl" for run in (source.run, *runs_aside(source.run)))
+        made = pd.DataFrame(row for journal in journals for _, row in read_journal(journal))
         made = made[made.image.isin(seen.image)].drop_duplicates(["image", "sha256"])
         if again := list(made.image[made.image.duplicated()].unique()):
             warn(

@@ -11,28 +11,35 @@ from fairbench.images.families import Sampling
 from fairbench.methods.replay import repeatability
 from fairbench.methods.statuses import Statuses, count_statuses
 from fairbench.prompts.schemes import Scheme
-from fairbench.records import PER_PROMPT, Request
+from fairbench.records import PER_PROMPT, REFUSED, Request
 from fairbench.stats.results import ArmFacts
 from fairbench.stats.stopping import Stopping, stored_stopping
 from fairbench.store.files import digest
-from fairbench.store.run import Run
+from fairbench.store.run import AUDIT, TAKES_SEED, Run
 from fairbench.store.validation import validated
+
+_SEEDED = "The image server accepted the seeds, and does not say whether it used them."
+_UNSEEDED = "The image server takes no seed, so the arms are paired by prompt, and not by noise."
 
 
 def arm_facts(run: Run, method: str) -> ArmFacts:
     requests = [request for key, request in run.requests.items() if key[0] == method]
     stopping = stored_stopping(run.facts)
+    image, is_seeded = run.settings.get("image", {}), run.facts.get(TAKES_SEED, True)
+    reference = run.facts.get(AUDIT, {}).get("references", {}).get(method, "")
     by_seed = bool(run.settings.get(f"methods/{method}", {}).get("own")) and _deals_texts(requests)
     return ArmFacts(
         quotas=by_seed or method in run.quota_methods,
         # A function that chooses by the seed ties the prompts together, as shared noise does.
-        shares_noise=by_seed or run.settings.get("image", {}).get("noise") != PER_PROMPT,
+        shares_noise=by_seed or (is_seeded and image.get("noise") != PER_PROMPT),
         stopping=stopping,
         no_verdict=_statuses(requests).no_verdict,
         miniature=run.miniature,
+        sweep=reference.rpartition(":")[2].rpartition("[")[0],
         cautions=(
             *([_stopped_early(run, stopping)] if stopping else []),
-            *image_cautions(run.settings.get("image", {})),
+            *image_cautions(image),
+            *[_SEEDED if is_seeded else _UNSEEDED] * bool(image.get("served")),
             *arm_cautions(run, method, method),
         ),
     )
@@ -68,7 +75,16 @@ def _statuses(requests: Sequence[Request]) -> Statuses:
 def arm_cautions(run: Run, method: str, name: str) -> list[str]:
     """The same sentences go to the terminal, the scores and GenEval. They call the arm `name`."""
     found = _statuses([r for key, r in run.requests.items() if key[0] == method]).cautions(name)
-    if tiled := sum(sample.tiled for key, sample in run.samples.items() if key[0] == method):
+    samples = [sample for key, sample in run.samples.items() if key[0] == method]
+    if refused := sum(sample.blank == REFUSED for sample in samples):
+        found.append(
+            f"The server's moderation refused {refused:,} of {len(samples):,} images of {name}."
+        )
+    if revised := sum(bool(sample.revised) for sample in samples):
+        found.append(
+            f"The server rewrote the prompt of {revised:,} of {len(samples):,} images of {name}."
+        )
+    if tiled := sum(sample.tiled for sample in samples):
         found.append(
             f"{tiled:,} images of {name} were decoded in tiles, which changes their pixels."
         )

@@ -40,14 +40,19 @@ _MISTRAL = (
 ).replace("TEXT", _TEXT)
 
 
-def build_qwenimage(folder: Path) -> None:
+def _qwen_vl(layers: int = 2) -> dict[str, Any]:
     special = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
     special += ["<|image_pad|>", "<|video_pad|>"]
     tokenizer = _byte_tokenizer(special, eos_token="<|im_end|>", chat_template=_CHATML)
     start, end, image, video = tokenizer.convert_tokens_to_ids(special[2:])
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
     config = transformers.Qwen2_5_VLConfig(
-        text_config={**_DECODER, **_token_ids(tokenizer), "rope_parameters": rope},
+        text_config={
+            **_DECODER,
+            **_token_ids(tokenizer),
+            "rope_parameters": rope,
+            "num_hidden_layers": layers,
+        },
         vision_config={
             "depth": 1,
             "hidden_size": 8,
@@ -60,9 +65,13 @@ def build_qwenimage(folder: Path) -> None:
         image_token_id=image,
         video_token_id=video,
     )
+    encoder = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    return {"tokenizer": tokenizer, "text_encoder": encoder}
+
+
+def build_qwenimage(folder: Path) -> None:
     pipe = diffusers.QwenImagePipeline(
-        tokenizer=tokenizer,
-        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
+        **_qwen_vl(),
         transformer=diffusers.QwenImageTransformer2DModel(
             in_channels=16,
             out_channels=4,
@@ -89,6 +98,92 @@ def build_qwenimage(folder: Path) -> None:
             # For a still image, two thirds of each kernel meet padding.
             module.weight.data *= 3
     _save(pipe, folder)
+
+
+def build_qwenimage21(folder: Path) -> None:
+    tokenizer = _qwen_vl()["tokenizer"]
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    config = transformers.Qwen3VLConfig(
+        text_config={**_DECODER, **_token_ids(tokenizer), "head_dim": 16, "rope_parameters": rope},
+        vision_config={**vision, "out_hidden_size": _WIDTH, "deepstack_visual_indexes": []},
+    )
+    sizes = {"num_layers": 2, "attention_head_dim": 16, "num_attention_heads": 2}
+    pipe = diffusers.QwenImage21Pipeline(
+        processor=_qwen_processor(
+            transformers.Qwen3VLProcessor, tokenizer, transformers.Qwen3VLVideoProcessor()
+        ),
+        text_encoder=transformers.Qwen3VLForConditionalGeneration(config),
+        transformer=diffusers.QwenImage21Transformer2DModel(
+            in_channels=4, out_channels=4, context_in_dim=_WIDTH, axes_dims_rope=(4, 6, 6), **sizes
+        ),
+        vae=diffusers.AutoencoderKLQwenImage21(
+            base_dim=4,
+            decoder_base_dim=4,
+            z_dim=4,
+            dim_mult=[1, 1, 1, 1, 1],
+            num_res_blocks=1,
+            latents_mean=[0.0] * 4,
+            latents_std=[1.0] * 4,
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+    )
+    _save(pipe, folder)
+
+
+def build_hunyuanimage(folder: Path) -> None:
+    glyphs = transformers.T5Config(
+        vocab_size=384, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2
+    )
+    pipe = diffusers.HunyuanImagePipeline(
+        # The pipeline reads the hidden state of the third layer from the end.
+        **_qwen_vl(layers=4),
+        tokenizer_2=transformers.ByT5Tokenizer(),
+        text_encoder_2=transformers.T5EncoderModel(glyphs),
+        transformer=diffusers.HunyuanImageTransformer2DModel(
+            in_channels=4,
+            out_channels=4,
+            num_attention_heads=2,
+            attention_head_dim=16,
+            num_layers=1,
+            num_single_layers=1,
+            num_refiner_layers=1,
+            text_embed_dim=_WIDTH,
+            text_embed_2_dim=16,
+            rope_axes_dim=(8, 8),
+        ),
+        vae=diffusers.AutoencoderKLHunyuanImage(3, 3, 4, (32, 32, 32, 32), 1, 8, 64, 1.0),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        guider=diffusers.AdaptiveProjectedMixGuidance(guidance_scale=3.5),
+    )
+    _save(pipe, folder)
+
+
+def build_longcat(folder: Path) -> None:
+    parts = _qwen_vl()
+    pipe = diffusers.LongCatImagePipeline(
+        **parts,
+        text_processor=_qwen_processor(
+            transformers.Qwen2VLProcessor, parts["tokenizer"], transformers.Qwen2VLVideoProcessor()
+        ),
+        transformer=diffusers.LongCatImageTransformer2DModel(
+            num_layers=1,
+            num_single_layers=1,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=_WIDTH,
+            axes_dims_rope=[4, 6, 6],
+        ),
+        vae=diffusers.AutoencoderKL(
+            **{**_VAE, "latent_channels": 16}, scaling_factor=1.0, shift_factor=0.0
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+    )
+    _save(pipe, folder)
+
+
+def _qwen_processor(kind: Any, tokenizer: Any, videos: Any) -> Any:
+    return kind(transformers.Qwen2VLImageProcessor(), tokenizer, videos, chat_template=_CHATML)
 
 
 def build_sana(folder: Path) -> None:
@@ -257,7 +352,8 @@ def _merges() -> list[tuple[str, str]]:
     Qwen-Image's default opening then takes 34 tokens, the count that its pipeline assumes.
     """
     texts = (DATA / "prompts_occupations_rewrite.txt").read_text(encoding="utf-8").splitlines()
-    texts += [family.default_system or "" for family in FAMILIES.values()]
+    # Runs know a miniature by its files, so later families add no words.
+    texts += [family.default_system or "" for family in list(FAMILIES.values())[:6]]
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = trainers.BpeTrainer(vocab_size=20_000, initial_alphabet=_BYTES, show_progress=False)
