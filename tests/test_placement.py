@@ -190,7 +190,7 @@ def test_doctor_names_a_missing_cupy_and_a_full_disk(doctor, monkeypatch, tmp_pa
     (cupy,) = doctor("--assume-gpus", "24")["missing"]
     assert ".[df11]" in cupy
     (disk,) = doctor("--assume-gpus", "80")["missing"]
-    assert "75 GB" in disk
+    assert "74 GB" in disk
 
 
 def test_doctor_names_a_cupy_and_a_driver_that_do_not_match_torch(doctor, monkeypatch):

@@ -143,7 +143,9 @@ def test_published_counts_score_as_they_do_with_a_row_for_each_image(cli):
 @pytest.mark.slow
 def test_a_published_study_is_judged_and_scored_in_its_authors_layout(cli):
     shutil.copytree(REFERENCE / "generators" / "images", "images")
-    succeeds(cli, "judge", "images", "--pattern", "{model}/{prompt}/{method}/{_}", *QUICK_JUDGE)
+    succeeds(
+        cli, "judge", "images", "--pattern", "{model}/{prompt}/{method}/{_}", "--preset", "tiny"
+    )
     assert Scores(cli, "images").row("fd_corrected", "sdxl_turbo/controlled", "sdxl_turbo/baseline")
     tables = sorted(Path("images").glob("*/*.csv"))
     tables = [table for table in tables if table.parent.name != "labels"]

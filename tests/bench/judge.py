@@ -34,7 +34,7 @@ def write_images(folder, count):
     folder.mkdir(parents=True)
     for number in range(count):
         coarse = Image.fromarray(random.integers(0, 256, (16, 16, 3), dtype=np.uint8))
-        path = folder / f"a_worker_of_kind_{number // 10}_{number % 10}.png"
+        path = folder / f"a_worker_in_room_{number // 10}_at_noon_{number % 10}.png"
         coarse.resize((512, 512)).save(path, compress_level=1)
     return sorted(folder.iterdir())
 
