@@ -239,6 +239,7 @@ class ImageGenerator:
         def load() -> Iterator[list[Worker]]:
             self.encoder()
             yield [Worker(encode, embeddings.put)]
+            self._encoder = None
 
         return Stage[_Encoding](
             title="Encoding",
