@@ -32,7 +32,7 @@ from fairbench.methods.requests import Arms, request_stage, stored_requests
 from fairbench.methods.statuses import note_statuses
 from fairbench.models.devices import release_memory
 from fairbench.prompts.schemes import Scheme
-from fairbench.records import Prompt, Request
+from fairbench.records import Prompt, Request, Sample
 from fairbench.setups import in_arm, open_setups
 from fairbench.stage import run_stage, stream_stage
 from fairbench.store.attempts import stopped
@@ -228,38 +228,16 @@ class Generation:
         The function must also give two of them again, since it may read other files.
         """
         method, generator = self.setups.methods[name].own, self._own[name]
+        if not (method and method.generate and method.repeatable and self.ranks.count == 1):
+            return
         missing = [request for request in requests if not run.has_image(request.key)]
-        if not (
-            method and method.generate and method.repeatable and missing and self.ranks.count == 1
-        ):
-            return
         for holder, arm in _twins(run, name, [run, *others]):
-            keys = {request.key: (arm, *request.key[1:]) for request in missing}
-            pairs = [
-                (request, sample)
-                for request in missing
-                if holder.has_image(keys[request.key])
-                and (sample := holder.samples[keys[request.key]])
-                if (sample.request.text, sample.request.system_prompt)
-                == (request.text, request.system_prompt)
-            ]
-            if not pairs:
-                continue
-            denoiser = generator.setup.model.load_denoiser(
-                generator.plan.denoiser_devices[0], generator.plan
-            )
-            is_same = all(
-                _equal(
-                    generator.images(denoiser, [request])[0].image,
-                    open_image(holder.folder / sample.image),
-                )
-                for request, sample in pairs[:_REPLAYED]
-            )
-            del denoiser
-            release_memory()
-            for request, sample in pairs if is_same else ():
-                copy_sample(run, request, holder, sample)
-            return
+            if pairs := list(_same_requests(missing, holder, arm)):
+                is_same = _gives_again(generator, holder, pairs[:_REPLAYED])
+                release_memory()
+                for request, sample in pairs if is_same else ():
+                    copy_sample(run, request, holder, sample)
+                return
 
     def _replay_images(self, run: Run, name: str, *, is_fresh: bool = False) -> None:
         """Check the `generate` function of an arm, if it has one, against its stored images."""
@@ -320,6 +298,30 @@ def _twins(run: Run, name: str, holders: Sequence[Run]) -> Iterator[tuple[Run, s
     for holder in holders if identity(run, name)[0] else ():
         alike = (arm for arm in holder.methods if identity(holder, arm) == identity(run, name))
         yield from ((holder, arm) for arm in alike if arm != name)
+
+
+def _same_requests(
+    requests: Iterable[Request], holder: Run, arm: str
+) -> Iterator[tuple[Request, Sample]]:
+    """Each request with the image that another arm made from the same texts and seed."""
+    for request in requests:
+        if holder.has_image(key := (arm, request.prompt.text, request.seed)):
+            theirs = holder.requests[key]
+            if (theirs.text, theirs.system_prompt) == (request.text, request.system_prompt):
+                yield request, holder.samples[key]
+
+
+def _gives_again(
+    generator: ImageGenerator, holder: Run, pairs: Iterable[tuple[Request, Sample]]
+) -> bool:
+    plan = generator.plan
+    denoiser = generator.setup.model.load_denoiser(plan.denoiser_devices[0], plan)
+    return all(
+        _equal(
+            generator.images(denoiser, [request])[0].image, open_image(holder.folder / one.image)
+        )
+        for request, one in pairs
+    )
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -106,7 +106,8 @@ class ImageServer:
             # A link may hold a signature, so the error is not quoted.
             raise ValueError(f"the reply is no image ({type(error).__name__})") from None
         revised = str(entry.get("revised_prompt") or "").encode(errors="replace").decode()
-        return HostedImage(image, "constant" * is_blank(image), "" if revised == text else revised)
+        blank = "constant" if is_blank(image) else ""
+        return HostedImage(image, blank, "" if revised == text else revised)
 
     def _fetch(self, link: str) -> bytes:
         """With a client of its own, which has no key."""
@@ -118,7 +119,8 @@ class ImageServer:
             client.stream("GET", address) as got,
         ):
             for part in got.raise_for_status().iter_bytes():
-                if len(content := content + part) > _MOST_BYTES:
+                content += part
+                if len(content) > _MOST_BYTES:
                     raise ValueError("too large")
         return bytes(content)
 

@@ -121,7 +121,8 @@ class ChatOptions:
     model: str = flag(
         "",
         "the LLM: a hub name, a folder, or a server's name for it (default: {shown})",
-        *("--fairpro-model", "--llm-model"),
+        "--fairpro-model",
+        "--llm-model",
         metavar="NAME",
         shown="the preset's",
     )

@@ -141,7 +141,9 @@ class ChatTemplate:
         parts = [split_prefill(conversation) for conversation in conversations]
         prefilled = any(prefill for _, prefill in parts)
         chats = [
-            self._messages(self._folded(turns) + [Message("assistant", prefill)] * prefilled)
+            self._messages(
+                self._folded(turns) + ([Message("assistant", prefill)] if prefilled else [])
+            )
             for turns, prefill in parts
         ]
         return self._processor.apply_chat_template(

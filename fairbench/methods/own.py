@@ -112,7 +112,8 @@ class Definition:
     files: Sequence[Path] = ()
 
     def reference(self, arm: str, place: str = "") -> str:
-        return f"{place or self.place}:{self.name}" + f"[{arm}]" * (self.position is not None)
+        member = "" if self.position is None else f"[{arm}]"
+        return f"{place or self.place}:{self.name}{member}"
 
     def shape(self, arm: str) -> str:
         """Equal for two arms whose files differ in nothing but what they call the arm."""

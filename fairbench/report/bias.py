@@ -60,7 +60,7 @@ def arrange_bias(
     for verdict in (verdict for verdict in found if verdict.is_across_models):
         models.setdefault(verdict.row.method, {})[verdict.row.attribute] = verdict
     judges = {name: agreement_tag(results, name) for name in results.attributes}
-    titles = {x: spaced(x).capitalize() + f" ({tag})" * bool(tag) for x, tag in judges.items()}
+    titles = {x: spaced(x).capitalize() + (f" ({tag})" if tag else "") for x, tag in judges.items()}
     occupations = (
         arrange_occupations(results, x, titles[x.attribute], plotter) for x in boards(results)
     )
@@ -84,7 +84,7 @@ def arrange_bias(
         gold=gold if gold[-1].rows else [],
         tables=[table for table in tables(results, rows) if table not in gold],
         intervals=about_intervals(results),
-        few=len(clusters) * (len(clusters) < MIN_CLUSTERS),
+        few=len(clusters) if len(clusters) < MIN_CLUSTERS else 0,
         cautions=[*merged_cautions(cautions(results)), *doubts, stated_note(results)],
     )
 

@@ -59,8 +59,9 @@ def arrange_occupations(
         return None
     plotted = rows[:: ceil(len(rows) / (_PANEL_ROWS * _MOST_PANELS))]
     families, axis = board.rows, f"share labelled {spaced(board.shown)}"
-    fit = len(families) == 1 or len(families) * (len(rows) + 1) <= _PANEL_ROWS
-    has_arrows = (fit and {len(x) for x in families} in ({2}, {1, 2})) or len(arms) == 1
+    is_paired = max(map(len, families)) == 2
+    has_room = len(families) == 1 or len(families) * (len(rows) + 1) <= _PANEL_ROWS
+    has_arrows = len(arms) == 1 or (is_paired and has_room)
     if has_arrows:
         lines = [
             x for family in families for x in _lines(results, family, plotted, len(families) > 1)
@@ -75,8 +76,8 @@ def arrange_occupations(
     plots = [
         draw(
             plotter,
-            f"occupations {board.attribute}" + f" {place + 1}" * (count > 1),
-            (title + f", {place + 1} of {count}" * (count > 1), axis),
+            f"occupations {board.attribute}" + (f" {place + 1}" if count > 1 else ""),
+            (f"{title}, {place + 1} of {count}" if count > 1 else title, axis),
             names,
             lines[place * size : (place + 1) * size],
         )
@@ -95,7 +96,7 @@ def _occupations(results: Study, board: Board, arms: Sequence[str]) -> list[Occu
         counts = {job: own for part in parts for job, own in part.to_dict("index").items()}
         for job, own in counts.items():
             count, size, most = own[board.shown], sum(own.values()), max(own, key=own.get)
-            commonest = f"{own[most]} {spaced(most)}" * (len(own) > 2 and own[most] > count)
+            commonest = f"{own[most]} {spaced(most)}" if len(own) > 2 and own[most] > count else ""
             if size:
                 cells.setdefault(job, {})[arm] = Cell(count, size, wilson(count, size), commonest)
     place = attribute.class_names.index(board.shown)
@@ -113,5 +114,5 @@ def _lines(
 ) -> list[Line]:
     arms, verdict = [one.arm for one in family], family[-1].verdict
     turned = set(verdict.reversals if verdict else ())
-    heading = [Line(results.arms[arms[0]].model or arms[0], None, ())] * has_heading
+    heading = [Line(results.arms[arms[0]].model or arms[0], None, ())] if has_heading else []
     return heading + [Line(x.name, x.target, x.shares(arms), x.name in turned) for x in rows]

@@ -189,7 +189,8 @@ def arrows(
     shown = [fitted(arm, 0.95, 7) for arm in arms]
     keys = [(f"{_RING} {shown[0]}", INK)]
     keys += [(f"{_HEAD} {arm}", _BLUE) for arm in shown[1:]]
-    keys += [(f"{_HEAD} reversed", _ORANGE)] * any(line.is_reversed for line in lines)
+    if any(line.is_reversed for line in lines):
+        keys.append((f"{_HEAD} reversed", _ORANGE))
     start = _MARGIN
     for text, colour in (*keys, ("| target", INK)):
         panel.write(start, 0.48, text, 7, colour)

@@ -58,7 +58,7 @@ def paper_table(results: Study, evaluations: Mapping[str, Evaluation], form: str
         header = ["", "Model", *methods]
         body = [
             (
-                [name * (model == models[0]), model],
+                [name if model == models[0] else "", model],
                 [own.get(f"{model}/{x}", _Cell()) for x in methods],
             )
             for name, own in measures.items()
@@ -75,7 +75,7 @@ def paper_table(results: Study, evaluations: Mapping[str, Evaluation], form: str
     is_miniature = results.miniature or any(one.miniature for one in evaluations.values())
     cells = [cell for _, row in body for cell in row]
     caption = [
-        *[MINIATURE_WARNING] * is_miniature,
+        *([MINIATURE_WARNING] if is_miniature else []),
         *_legend(results, bias, quality),
         *_marks(cells, decided),
         *refusals(decided),
@@ -83,7 +83,7 @@ def paper_table(results: Study, evaluations: Mapping[str, Evaluation], form: str
         *doubts,
     ]
     by = "model and method" if is_grid else header[0].lower()
-    title = f"Bias{' and quality' * bool(quality)} by {by}"
+    title = f"Bias and quality by {by}" if quality else f"Bias by {by}"
     notes = [caution.text for caution in found if caution.printed == ""]
     write = _markdown if form == "markdown" else _latex
     return write(title, header, body, " ".join(caption), notes)
@@ -126,7 +126,7 @@ def _legend(
     for name, column in bias.items():
         by_metric[column.metric].append(name.replace("_", " "))
     each = [f"{metric} for {', '.join(names)}" for metric, names in by_metric.items()]
-    people = ", by people's labels" * (list(by_metric) == [FD_GOLD])
+    people = ", by people's labels" if list(by_metric) == [FD_GOLD] else ""
     yield (
         f"Bias ({'; '.join(each if len(each) > 1 else by_metric)}) is the distance of the "
         f"perceived classes' shares from the target{people}, less sampling noise: 0 is on target, "
@@ -145,7 +145,8 @@ def _marks(cells: Sequence[_Cell], decided: Sequence[Verdict]) -> Iterator[str]:
         against = next(iter(names)) if len(names) == 1 else "the model's own baseline"
         count = next((v.comparisons for v in tested if not v.row.plan), 0)
         holm = f", after Holm's correction for {count} comparisons" if count > 1 else ""
-        holm += " except those planned for stopping" * any(holm and v.row.plan for v in tested)
+        if holm and any(verdict.row.plan for verdict in tested):
+            holm += " except those planned for stopping"
         used = [
             f"{mark} {words}"
             for words, mark in _MARKS.items()
@@ -180,10 +181,11 @@ def _latex(
 ) -> str:
     def text(cell: _Cell) -> str:
         value = rf"\textbf{{{latex_text(cell.value)}}}" if cell.is_best else latex_text(cell.value)
-        value += rf"\rlap{{\textsuperscript{{{latex_text(cell.mark)}}}}}" * bool(cell.mark)
+        if cell.mark:
+            value += rf"\rlap{{\textsuperscript{{{latex_text(cell.mark)}}}}}"
         # An interval goes under its value, since side by side four attributes pass the margin.
-        lines = [value] * bool(value) + [rf"{{\scriptsize {latex_text(x)}}}" for x in cell.lines]
-        stacked = r"\\[-2pt]".join(lines)
+        lines = [value, *(rf"{{\scriptsize {latex_text(x)}}}" for x in cell.lines)]
+        stacked = r"\\[-2pt]".join(filter(None, lines))
         return (
             rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{stacked}\end{{tabular}}" if cell.lines else value
         )

@@ -57,7 +57,7 @@ def with_cautions(rows: Iterable[Estimate], results: Results) -> list[Estimate]:
 
 
 def footnotes(results: Results) -> list[str]:
-    miniature = [MINIATURE_WARNING] * results.miniature
+    miniature = [MINIATURE_WARNING] if results.miniature else []
     return [about_intervals(results), *merged_cautions(cautions(results)), *miniature]
 
 
@@ -65,8 +65,9 @@ def about_intervals(results: Results) -> str:
     design = estimator(results).design
     is_stopped = any(arm.facts.stopping for arm in results.arms.values())
     over = "images" if len(design.cluster_names) < MIN_CLUSTERS else "occupations"
-    over += " and seeds" * bool(design.seed_groups) + ", valid after stopping" * is_stopped
-    return f"Brackets are 95% intervals over {over}."
+    seeds = " and seeds" if design.seed_groups else ""
+    stopping = ", valid after stopping" if is_stopped else ""
+    return f"Brackets are 95% intervals over {over}{seeds}{stopping}."
 
 
 def merged_cautions(cautions: Sequence[Caution], *, printed: bool = False) -> list[str]:
@@ -217,7 +218,8 @@ def _few_occupations(results: Results) -> Iterator[Caution]:
     for name in results.attributes:
         found = (own.get((FD_CORRECTED, name)) for own in scorer.values.values())
         counts = [len(set(scorer.design.clusters[x.values.weights > 0])) for x in found if x]
-        few += [name] * any(0 < count < MIN_CLUSTERS for count in counts)
+        if any(0 < count < MIN_CLUSTERS for count in counts):
+            few.append(name)
     if few and not any(arm.facts.stopping for arm in results.arms.values()):
         few = [] if len(scorer.design.cluster_names) < MIN_CLUSTERS else few
         which = f" for {', '.join(few)}" if few else ""

@@ -87,9 +87,11 @@ class Estimator:
         for name, attribute in attributes.items():
             if name not in arm.by_attribute:
                 continue
-            is_pair = len(attribute.classes) == 2
-            kinds = ["bias", "labels", *["two_class"] * is_pair]
-            kinds += ["by_occupation"] * (is_pair and bool(attribute.by_occupation))
+            kinds = ["bias", "labels"]
+            if len(attribute.classes) == 2:
+                kinds += (
+                    ["two_class", "by_occupation"] if attribute.by_occupation else ["two_class"]
+                )
             coded = design.coded(arm, arm.by_attribute[name], attribute)
             found = measure(metric_names(*kinds), coded, seeds)
             if gold := self._gold(arm, attribute, found[FD_CORRECTED].values):
@@ -139,8 +141,14 @@ class Estimator:
             alpha = plan.alpha if plan else _alpha(own) or _alpha(other)
             found = self.compare(name, first, second, used, alpha, is_overall=group == "all")
             yield Difference(
-                *(name, arm, baseline, attribute, group, *found.interval),
-                *(found.clusters, *_counts(first.values, used, chosen)),
+                name,
+                arm,
+                baseline,
+                attribute,
+                group,
+                *found.interval,
+                found.clusters,
+                *_counts(first.values, used, chosen),
                 before=found.before,
                 after=found.after,
                 p_value=found.p_value,

@@ -54,7 +54,7 @@ def number(value: float | None, *, signed: bool = False, style: str = DECIMALS) 
         return NOTHING
     if style == DECIMALS:
         value = round(value, 3) + 0.0  # Adding zero turns -0.0 into 0.0.
-    return format(value, "+" * signed + style)
+    return format(value, f"+{style}" if signed else style)
 
 
 def with_interval(row: Estimate | Interval, *, signed: bool = False, style: str = DECIMALS) -> str:
@@ -105,7 +105,7 @@ def latex(table: Table, footnote: str) -> str:
         latex_float(
             columns,
             [header, r"\midrule", *rows[start : start + _PAGE_ROWS]],
-            table.title + ", continued" * bool(start),
+            f"{table.title}, continued" if start else table.title,
             "" if start else footnote,
         )
         for start in range(0, len(rows) or 1, _PAGE_ROWS)
@@ -114,7 +114,8 @@ def latex(table: Table, footnote: str) -> str:
 
 def latex_row(cells: Sequence[str]) -> str:
     # The braces keep a leading [ or * from being read as part of the \\ before it.
-    return "{}" * cells[0].startswith(("[", "*")) + " & ".join(cells) + r" \\"
+    guard = "{}" if cells[0].startswith(("[", "*")) else ""
+    return guard + " & ".join(cells) + r" \\"
 
 
 def latex_float(
@@ -141,7 +142,7 @@ def latex_float(
 def _fallbacks(text: str) -> list[str]:
     """Lines that keep pdflatex going at a letter that its fonts lack. Other engines ignore them."""
     foreign = sorted(character for character in set(text) if not character.isascii())
-    return [_FROM_T1] * bool(foreign) + [
+    return ([_FROM_T1] if foreign else []) + [
         rf"\expandafter\providecommand\csname u8:\detokenize{{{c}}}\endcsname{{[U+{ord(c):04X}]}}"
         for c in foreign
     ]

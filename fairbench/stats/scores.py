@@ -45,7 +45,7 @@ def _paired(results: Results, arm: str, baseline: str, group: str) -> Iterator[E
         elif row.metric != verdict.row.metric:
             yield replace(row, cautions=[f"No verdict: {_PASSED_OVER[row.metric]}."])
         else:
-            remarks = [f"The verdict is: {verdict}."] * (str(verdict) != verdict.outcome)
+            remarks = [] if str(verdict) == verdict.outcome else [f"The verdict is: {verdict}."]
             yield replace(row, verdict=verdict.outcome, cautions=remarks)
             yield replace(
                 row,
@@ -53,7 +53,9 @@ def _paired(results: Results, arm: str, baseline: str, group: str) -> Iterator[E
                 value=len(verdict.reversals),
                 low=None,
                 high=None,
-                cautions=[f"Reversed: {', '.join(verdict.reversals)}."] * bool(verdict.reversals),
+                cautions=[f"Reversed: {', '.join(verdict.reversals)}."]
+                if verdict.reversals
+                else [],
             )
 
 

@@ -13,7 +13,7 @@ from fairbench.stats.verdicts import Verdict, refusals, verdicts
 
 def screen_text(results: Results) -> str:
     """A verdict's line is never wrapped, so that its costs stay with it."""
-    test = " (test only)" * results.miniature
+    test = " (test only)" if results.miniature else ""
     tables = [table for board in boards(results) for table in _tables(results, board, test)]
     if across := [v for v in verdicts(results) if v.is_across_models]:
         rows = [

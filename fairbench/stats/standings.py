@@ -111,7 +111,8 @@ def _toward(counts: pd.DataFrame, target: np.ndarray) -> list[str]:
         where = ", ".join(names)
         if len(names) > _MOST_NAMED or any(len(name) > _LONGEST_NAME for name in names):
             where = f"{len(names)} of {len(counts)} occupations"
-        texts += [f"{counts.columns[place].replace('_', ' ')}: {where}"] * bool(names)
+        if names:
+            texts.append(f"{counts.columns[place].replace('_', ' ')}: {where}")
     return texts
 
 

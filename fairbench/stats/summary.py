@@ -29,8 +29,9 @@ from fairbench.store.cells import csv_text
 def tables(results: Results, rows: Sequence[Estimate]) -> list[Table]:
     """The summary tables that have rows."""
     page = _Page(results, rows)
+    bias = metric_names("bias", "gold") if page.has_gold else metric_names("bias")
     found = [
-        page.by_arm("Bias (0 is on target)", metric_names("bias", *["gold"] * page.has_gold)),
+        page.by_arm("Bias (0 is on target)", bias),
         page.by_arm(
             "Amplification (above 0 exaggerates the target's imbalance)",
             metric_names("by_occupation"),

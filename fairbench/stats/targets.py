@@ -26,7 +26,8 @@ def _described(attribute: Attribute) -> Iterator[str]:
     start = f"The fd target for {attribute.name} is"
     if tables := dict.fromkeys(attribute.origins.values()):
         yield f"{start} each occupation's own, from {' and '.join(tables)}."
-        yield from [_US_LABOR] * (US_LABOR in tables)
+        if US_LABOR in tables:
+            yield _US_LABOR
     elif not attribute.parts and len(set(attribute.target)) > 1:
         pairs = zip(attribute.class_names, attribute.target, strict=True)
         yield f"{start} {', '.join(f'{label} {share:.3g}' for label, share in pairs)}."

@@ -54,7 +54,8 @@ class Verdict:
     @property
     def where(self) -> str:
         more = len(self.reversals) - _MOST_NAMED
-        return f"in {', '.join(self.reversals[:_MOST_NAMED])}" + f" and {more} more" * (more > 0)
+        named = ", ".join(self.reversals[:_MOST_NAMED])
+        return f"in {named} and {more} more" if more > 0 else f"in {named}"
 
     @property
     def remarks(self) -> list[str]:

@@ -39,7 +39,7 @@ def arm_facts(run: Run, method: str) -> ArmFacts:
         cautions=(
             *([_stopped_early(run, stopping)] if stopping else []),
             *image_cautions(image),
-            *[_SEEDED if is_seeded else _UNSEEDED] * bool(image.get("served")),
+            *([_SEEDED if is_seeded else _UNSEEDED] if image.get("served") else []),
             *arm_cautions(run, method, method),
         ),
     )
