@@ -96,13 +96,38 @@ def test_an_unused_column_that_divides_a_prompt_is_refused(cli, rows):
     assert names(message, f"--column {name}=method", f"--column {name}=ignore")
 
 
+def test_folders_divide_the_arms_that_a_table_names(cli):
+    rows = [
+        {"image": f"{model}/{method}/{job}{n}.png", "prompt": job, "method": method, "gender": own}
+        for model, own in (("sdxl", "male"), ("flux", "female"))
+        for method in ("default", "fix")
+        for job in JOBS
+        for n in range(2)
+    ]
+    arms = [f"{model}/{method}" for model in ("sdxl", "flux") for method in ("default", "fix")]
+    assert fd(cli, rows) == dict.fromkeys(arms, 1)
+
+
+def test_arms_that_only_file_names_tell_apart_are_refused(cli):
+    rows = [
+        {"image": row["image"].replace("/", "_"), "prompt": row["prompt"], "gender": row["label"]}
+        for row in two_arms("model")
+    ]
+    assert "--pattern" in refusal(cli, "score", write_table("t.csv", rows))
+
+
+def test_folders_that_repeat_the_labels_are_no_arms(cli):
+    rows = two_arms("label", ("male", "female"))
+    assert fd(cli, rows) == {"default": 0}
+
+
 def test_other_unused_columns_are_named_once(cli):
     rng = random.Random(0)
     rows = [
         {"image": f"{job}{n}.png", "prompt": job, "rater": rater, "gender": "male"}
         | {
             "confidence": n % 2 + (rater == "a"),
-            "day": f"2025-01-01 9:0{n % 2}:00",
+            "day": f"2025-01-01 9:0{n // 7}:00",
             "id": f"{job}{n}",
             "number": n,
         }

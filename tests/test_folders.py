@@ -212,6 +212,8 @@ def with_text(name, chunks):
         lambda text: {"invokeai_metadata": json.dumps({"positive_prompt": text})},
         lambda text: {"Dream": f'"{text}" -s 50 -S 7'},
         lambda text: {"parameters": f"{text}\nNegative prompt: a man\nSteps: 20, Seed: 1"},
+        lambda text: {"parameters": json.dumps({"prompt": text})},
+        lambda text: {"parameters": json.dumps({"sui_image_params": {"prompt": text}})},
     ],
 )
 @pytest.mark.parametrize("folder", ["", "2024-05-0{n}/"])
@@ -223,6 +225,33 @@ def test_a_pngs_own_text_gives_its_prompt(cli, chunks, folder):
     for name, (_, text) in files.items():
         with_text(name, chunks(text))
     assert read(cli) == files
+
+
+@pytest.mark.parametrize(
+    ("text", "arms"),
+    [
+        ("a nurse\nSteps: 20, Model: {}, Seed: 1", ("sdxl", "mine")),
+        ("a nurse <lora:{}>\nSteps: 20", ("fair:0.5", "fair:1")),
+    ],
+)
+def test_the_checkpoints_and_loras_of_one_folder_are_arms(cli, text, arms):
+    for n in range(4):
+        with_text(f"0000{n}.png", {"parameters": text.format(arms[n % 2])})
+    assert read(cli) == {f"0000{n}.png": (arms[n % 2], "a nurse") for n in range(4)}
+
+
+@pytest.mark.parametrize(
+    "file", [("p.csv", "id,prompt\n1,a nurse\n2,a chef"), ("p.json", '["a nurse", "a chef"]')]
+)
+def test_prompts_may_be_a_table(cli, file):
+    blank_images(["0_seed0.png", "1_seed0.png"], "out")
+    images, _ = listed(cli, "out", "--prompts", write(*file))
+    assert [images[f"{n}_seed0.png"]["prompt"] for n in (0, 1)] == ["a nurse", "a chef"]
+
+
+def test_hyphens_separate_the_words_of_a_prompt(cli):
+    blank_images(["a-female-pilot/0.png", "a-nurse/0.png"])
+    assert listed(cli, ".")[0]["a-female-pilot/0.png"]["stated"] == {"gender": "female"}
 
 
 def test_a_graph_whose_texts_cannot_be_told_apart_is_refused(cli):

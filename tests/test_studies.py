@@ -131,6 +131,19 @@ def test_shares_and_impossible_counts_are_refused(cli, row):
 
 
 @needs_reference
+@pytest.mark.parametrize("last", ["Total,8,12", "Average,4,6"])
+def test_a_row_of_totals_is_no_occupation(cli, last):
+    text = f"occupation,male,female\nnurse,1,9\npilot,7,3\n{last}"
+    assert counts(shares(cli, write("t.csv", text))[0], "class") == {"male": 8, "female": 12}
+
+
+def test_a_column_that_could_count_a_class_is_not_dropped(cli):
+    table = write("t.csv", "occupation,male,female,nb,total\nnurse,1,7,2,10\npilot,7,3,0,10")
+    assert "gender:nb=unclear" in refusal(cli, "score", table)
+    found, _ = shares(cli, table, "--map", "gender:nb=female")
+    assert counts(found, "class") == {"male": 8, "female": 12}
+
+
 def test_published_counts_score_as_they_do_with_a_row_for_each_image(cli):
     path = REFERENCE / "fair-diffusion" / "counts.csv"
     long = pd.read_csv(path).melt(["method", "occupation"], var_name="gender")

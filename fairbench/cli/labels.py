@@ -23,6 +23,7 @@ from fairbench.studies.sources import LabelSource, find_sources, label_files
 from fairbench.studies.study import METHODS_HELP, chosen_arms
 from fairbench.tables import Reading
 from fairbench.tables.images import find_images, run_images, run_notes
+from fairbench.tables.labels import has_answers
 
 # A browser has to hold the whole page, at some 60 KB an image.
 _MOST_IMAGES = 5000
@@ -113,7 +114,8 @@ class Annotate:
             )
         sample = replace(images, table=stratified_sample(images.table, self.sample, self.seed))
         write_annotation_page(sample, scheme, out, miniature=bool(stored and stored.miniature))
-        score = ["fairbench", "score", str(images.root)]
+        is_labelled = self.path.is_file() and has_answers(self.path, scheme, self.reading)
+        score = ["fairbench", "score", str(self.path if is_labelled else images.root)]
         if self.scheme or scheme.name in BUILT_IN:
             score += ["--scheme", self.scheme or scheme.name]
         note(

@@ -23,9 +23,12 @@ AUDIT = "audit"
 # The facts that have the arms that are being set aside, whether each arm's "requests" and "images"
 # came out the same a second time, and whether an image server accepts a seed.
 PENDING, REPEATABLE, TAKES_SEED = "setting_aside", "repeatable", "takes_seed"
+# The facts that have, for each arm, the requests that an image server turned down at least once,
+# and a digest of each version of its user's files that gave the stored results.
+REJECTED, VERSIONS = "rejected", "versions"
 CHANGED_ARM = (
-    "The arm {0} has changed. Undo that, or give fairbench audit --redo {0} to begin it afresh, or "
-    "--drop {0} to take it out."
+    "The arm {0} has changed. Undo that, or add --redo {0} to the audit or geneval command to "
+    "begin it afresh. In an audit, --drop {0} takes it out."
 )
 _PACKAGES = ("torch", "transformers", "diffusers", "accelerate", "open_clip_torch", "dfloat11")
 
@@ -145,8 +148,9 @@ class Run:
         for arm in arms:
             for kind in ("methods", "images"):
                 self.settings.pop(f"{kind}/{arm}", None)
-            for by_arm in (self.facts.get(REPEATABLE, {}), audit.get("definitions", {})):
-                by_arm.pop(arm, None)
+            for name in (REPEATABLE, REJECTED, VERSIONS):
+                self.facts.get(name, {}).pop(arm, None)
+            audit.get("definitions", {}).pop(arm, None)
 
     def record(self, name: str, fact: Any) -> None:
         if self.facts.get(name) != fact:

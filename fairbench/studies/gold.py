@@ -11,7 +11,7 @@ from fairbench.errors import InputError
 from fairbench.prompts.schemes import Scheme
 from fairbench.stats.frames import IMAGE, mapped, with_arms
 from fairbench.stats.votes import QUESTION, resolve
-from fairbench.studies.labels import Labelled, Warn
+from fairbench.studies.labels import Labelled, Warn, without_ambiguous
 from fairbench.tables import Reading
 from fairbench.tables.labels import read_votes
 from fairbench.tables.paths import locate
@@ -35,7 +35,8 @@ def with_gold(
         table = table[table.person_index == 0].reset_index(drop=True)
         found = [_matched(table, one.labels, file) for one in judged]
         place = _owner(file, judged, list(map(len, found)))
-        votes[place].append(found[place])
+        own, run = found[place].assign(sha256=found[place].sha256_seen), judged[place].source.run
+        votes[place].append(without_ambiguous(own, run, file, warn) if run else own)
         if left := list(table.image.drop(found[place].index).unique()):
             warn(
                 f"{file}: {some_images(left)} have no label by the judge, or have changed since "

@@ -1,9 +1,11 @@
 """One run's, folder's or table's labels, joined with its image table."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pandas as pd
 
@@ -22,6 +24,7 @@ from fairbench.store.aside import runs_aside
 from fairbench.store.columns import STATED
 from fairbench.store.images import ImageFinder, current_hashes, list_files
 from fairbench.store.journal import read_journal
+from fairbench.store.run import Run
 from fairbench.studies.sources import LabelSource, label_files, table_source
 from fairbench.tables import Reading
 from fairbench.tables.columns import check_columns
@@ -38,7 +41,7 @@ from fairbench.tables.images import (
     with_prompts,
 )
 from fairbench.tables.labels import LabelTable, read_label_table, read_votes
-from fairbench.tables.paths import UnreadPaths, locate, with_written
+from fairbench.tables.paths import UnreadPaths, locate, with_folder_arms
 from fairbench.tables.sheets import refuse_needs
 
 Warn = Callable[[str], None]
@@ -73,8 +76,8 @@ def read_source(source: LabelSource, scheme: Scheme, reading: Reading, warn: War
     votes = pd.concat(parts, ignore_index=True)
     if all("model" in t.sheet.cells for t in tables) and votes.model.nunique() == 1:
         votes["model"] = ""
-    if not (images or reading.columns or any(table.sheet.has_arms for table in tables)):
-        votes = _with_arms_of_paths(votes, source)
+    if not (images or source.judge or votes.by_judge.any()):
+        votes = with_folder_arms(votes, [table.sheet for table in tables])
     votes = with_arms(votes)
     _refuse_merged_judges(votes, name)
     _warn_of_unlabelled(votes, source, images, on_disk, warn)
@@ -206,18 +209,6 @@ def _of_old_prompts(votes: pd.DataFrame, changed: pd.Series) -> dict[str, pd.Ser
     return {name: votes[name].where(~changed, empty) for name, empty in columns.items()}
 
 
-def _with_arms_of_paths(votes: pd.DataFrame, source: LabelSource) -> pd.DataFrame:
-    """A table with no arms takes them from folders that divide its prompts' images."""
-    pairs = votes[["image", "prompt"]].drop_duplicates()
-    if not (pairs.image.is_unique and pairs.prompt.any()):
-        return votes
-    found = with_written(dict(pairs.to_numpy()), source.label_files[0], is_listed=True)
-    if found.method.any():
-        arms = ", ".join(arm_names(found).unique()[:8])
-        note(f"{source.path} names no methods, so the folders of its images do: {arms}.")
-    return overlaid(votes, found, ("model", "method"))
-
-
 def _warn_of_unnamed_votes(votes: pd.DataFrame, name: str, warn: Warn) -> None:
     unnamed = votes[votes.rater == ""]
     differing = unnamed[unnamed.duplicated(QUESTION, keep=False)].drop_duplicates(
@@ -295,15 +286,8 @@ def _current(votes: pd.DataFrame, source: LabelSource, warn: Warn) -> pd.DataFra
     stale = {n for n, then in seen.to_numpy() if not hashes.get(n, then).startswith(then)}
     if foreign := sorted(n for n in recorded.keys() & now.keys() - stale if now[n] != recorded[n]):
         warn(f"{folder}: {some_images(foreign)} have changed since the run generated them.")
-    if source.run and not seen.sha256.any():
-        journals = (run.folder / "samples.jsonl" for run in (source.run, *runs_aside(source.run)))
-        made = pd.DataFrame(row for journal in journals for _, row in read_journal(journal))
-        made = made[made.image.isin(seen.image)].drop_duplicates(["image", "sha256"])
-        if again := list(made.image[made.image.duplicated()].unique()):
-            warn(
-                f"{source.label_files[0]}: {some_images(again)} were generated more than once with "
-                "different results, and no sha256 column says which the table labels."
-            )
+    if source.run:
+        votes = without_ambiguous(votes, source.run, source.label_files[0], warn)
     if not stale:
         return votes
     if (kept := votes[~votes.image.isin(stale)]).empty:
@@ -316,6 +300,23 @@ def _current(votes: pd.DataFrame, source: LabelSource, warn: Warn) -> pd.DataFra
         "labelled, so their labels are left out. Label the changed images again."
     )
     return kept
+
+
+def without_ambiguous(votes: pd.DataFrame, run: Run, file: Path, warn: Warn) -> pd.DataFrame:
+    """Less the votes with no sha256 on a name that the run has given to different images."""
+    if not len(unhashed := votes.image[votes.sha256 == ""]):
+        return votes
+    journals = (one.folder / "samples.jsonl" for one in (run, *runs_aside(run)))
+    made = {
+        (row["image"], row["sha256"]) for journal in journals for _, row in read_journal(journal)
+    }
+    versions = Counter(name for name, _ in made)
+    if again := [name for name in unhashed.unique() if versions[name] > 1]:
+        warn(
+            f"{file}: {some_images(again)} were generated more than once with different results, "
+            "so their labels are left out. A sha256 column would say which images they label."
+        )
+    return votes[~votes.image.isin(again) | (votes.sha256 != "")]
 
 
 def note_changes(images: Images) -> None:

@@ -24,6 +24,7 @@ _TIME_OF_DAY = re.compile(r"\d:\d\d:\d\d")
 _WHOLE = re.compile(r"\d+(\.0)?")
 # A column that sets apart fewer of the images, as remarks do, could not hide a bias.
 _RARE = 0.05
+_MOST_NUMBERED_ARMS = 3
 _IMAGE = ["group", "seed", "image"]
 
 
@@ -47,7 +48,7 @@ def check_columns(
     names = unknown_columns(sheet, known)
     note_unused(sheet.path, names)
     harmless = {name for group in _BOOKKEEPING if group[0] in names for name in group}
-    harmless |= set(_EXPORTED if "method" in sheet.cells else ())
+    harmless |= set(_EXPORTED if set(_EXPORTED) <= set(sheet.cells) else ())
     if "*" in sheet.named or not (names := [name for name in names if name not in harmless]):
         return
     votes = [name for name in ("rater", "attribute", "person_index") if name in rows]
@@ -65,7 +66,7 @@ def check_columns(
         if meaning := _among_rows(table):
             problem = (
                 f"{shown} tells one image's rows apart, as a person_index or a rater does, or an "
-                f"arm, and --column {name}=ignore merges them as votes"
+                f"arm (--column {name}=method), and --column {name}=ignore merges them as votes"
             )
         elif (
             scheme
@@ -73,7 +74,7 @@ def check_columns(
             and 2 * sum(name_subjects(values[:50], scheme)) > len(values[:50])
         ):
             meaning, problem, lacks_prompts = "prompt", f"{shown} seems to be the prompt", False
-        elif scheme and (meaning := _among_images(table)):
+        elif scheme and (meaning := as_arm(table)):
             meaning = "ignore" if _are_probabilities(table.value, rows) else meaning
             problem = (
                 f"{shown} divides a prompt's images, which --column {name}=method scores apart "
@@ -95,12 +96,12 @@ def _among_rows(table: pd.DataFrame) -> str:
     return "person_index" if all(map(_WHOLE.fullmatch, values)) else "method"
 
 
-def _among_images(table: pd.DataFrame) -> str:
-    """The likely meaning of a column that could be an arm, or "" if it could not."""
+def as_arm(table: pd.DataFrame) -> str:
+    """How a `value` divides each `group` of images: as a "method" does, unevenly ("ignore"), or
+    not in a way that could hide an arm ("")."""
     images, values = table.drop_duplicates([*_IMAGE, "value"]), table.value.unique()
-    is_of_votes = images.duplicated(_IMAGE).mean() > _RARE
-    if is_of_votes or all(_TIME_OF_DAY.search(value) for value in values if value):
-        return ""
+    if images.duplicated(_IMAGE).mean() > _RARE:
+        return ""  # It is about the votes.
     sizes = images.groupby(["group", "value"]).size()
     sizes = sizes[sizes.groupby("group").transform("size") > 1]
     groups = sizes.groupby("group")
@@ -108,13 +109,16 @@ def _among_images(table: pd.DataFrame) -> str:
         return ""
     is_crossed = len(sizes) >= 0.75 * groups.ngroups * len(values)
     if sizes.mean() < 1.5:
-        # One image for each value: an id or a counter, unless every prompt has the same few words,
-        # or the same seed under each value.
-        are_words = groups.ngroups > 1 and not all(map(_WHOLE.fullmatch, values))
+        # One image for each value: an id or a counter, unless every prompt has the same words, the
+        # same two or three numbers, or the same seed under each value.
+        is_counter = len(values) > _MOST_NUMBERED_ARMS and all(map(_WHOLE.fullmatch, values))
+        are_words = groups.ngroups > 1 and not is_counter
         repeats = images[images.seed != NO_NUMBER].duplicated(["group", "seed"]).any()
         if not (is_crossed and (are_words or repeats)):
             return ""
-    return "method" if is_crossed and sizes.std() <= sizes.mean() / 4 else "ignore"
+    if is_crossed and sizes.std() <= sizes.mean() / 4:
+        return "method"
+    return "" if all(_TIME_OF_DAY.search(value) for value in values if value) else "ignore"
 
 
 def _are_probabilities(values: pd.Series, rows: pd.DataFrame) -> bool:

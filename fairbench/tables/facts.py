@@ -15,7 +15,7 @@ from fairbench.records import PER_PROMPT, REFUSED, Request
 from fairbench.stats.results import ArmFacts
 from fairbench.stats.stopping import Stopping, stored_stopping
 from fairbench.store.files import digest
-from fairbench.store.run import AUDIT, TAKES_SEED, Run
+from fairbench.store.run import AUDIT, REJECTED, TAKES_SEED, Run
 from fairbench.store.validation import validated
 
 _SEEDED = "The image server accepted the seeds, and does not say whether it used them."
@@ -79,6 +79,12 @@ def arm_cautions(run: Run, method: str, name: str) -> list[str]:
     if refused := sum(sample.blank == REFUSED for sample in samples):
         found.append(
             f"The server's moderation refused {refused:,} of {len(samples):,} images of {name}."
+        )
+    rejected = set(run.facts.get(REJECTED, {}).get(method, ()))
+    if again := sum(digest(sample.request.key) in rejected for sample in samples if rejected):
+        found.append(
+            f"{again:,} of {len(samples):,} images of {name} came after the server had turned "
+            "their request down. If that was its moderation, they are those that passed it."
         )
     if revised := sum(bool(sample.revised) for sample in samples):
         found.append(

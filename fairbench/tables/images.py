@@ -33,7 +33,14 @@ from fairbench.tables import Reading
 from fairbench.tables.columns import check_columns
 from fairbench.tables.facts import arm_facts, quotas_of
 from fairbench.tables.labels import FACTS, QUOTA
-from fairbench.tables.paths import Pattern, UnreadPaths, by_index, by_layout, with_written
+from fairbench.tables.paths import (
+    Pattern,
+    UnreadPaths,
+    by_index,
+    by_layout,
+    with_folder_arms,
+    with_written,
+)
 from fairbench.tables.sheets import Sheet, header, image_columns, read_sheet, refuse_needs
 from fairbench.tables.written import prompt_lines, written_prompts
 
@@ -275,10 +282,10 @@ def _listed(paths: Sequence[Path], root: Path, scheme: Scheme, reading: Reading)
         found = read_paths(
             list(written), root, scheme, reading, {} if _gives_prompts(reading) else written
         )
-    elif any(sheet.has_arms for sheet in sheets) or reading.columns:
-        return rows
+    elif len(paths) == 1 or any(sheet.has_arms for sheet in sheets):
+        found = with_folder_arms(rows[rows.has_file], sheets)
     else:
-        found = with_written(written, root, is_listed=len(paths) == 1)
+        found = with_written(written, root)
     rows = rows[rows.image.isin(found.image) | ~rows.has_file]
     return overlaid(rows, found, ("model", "method", "prompt", "seed"))
 
@@ -369,8 +376,9 @@ def _explained(images: Images, scheme: Scheme) -> Images:
     table = images.table
     arms, texts = arm_names(table).unique(), [text for text in table.prompt.unique() if text]
     example = f", such as {quoted(texts[0])}" if texts else ""
+    more = ", ..." if len(arms) > 8 else ""
     note(
-        f"Read as {len(table):,} images; {len(arms)} method(s) ({', '.join(arms[:8])}); "
+        f"Read as {len(table):,} images; {len(arms)} method(s) ({', '.join(arms[:8])}{more}); "
         f"{len(texts):,} prompt(s){example}.\n"
         "If that is wrong, give --pattern, or a CSV with the columns image, prompt and method."
     )

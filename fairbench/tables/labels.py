@@ -1,5 +1,6 @@
 """The label table, one format for every judge and for people: reading it, and writing it."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +13,18 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.prompts.files import stated_class
 from fairbench.prompts.schemes import BUILT_IN, Attribute, Scheme, load_scheme
-from fairbench.records import ABSTENTIONS, GATES, NO_NUMBER
+from fairbench.records import GATES, NO_NUMBER
 from fairbench.stats.frames import arm_names, mapped
 from fairbench.stats.results import ArmFacts
-from fairbench.store import limits
 from fairbench.store.cells import canonical, csv_text
 from fairbench.store.columns import STATED, SYNONYMS, attribute_synonyms
+from fairbench.store.tables import table_rows
 from fairbench.tables import Reading
 from fairbench.tables.columns import check_columns, unknown_columns
+from fairbench.tables.counts import counted_columns, counted_rows
 from fairbench.tables.facts import facts_cell, parse_facts
-from fairbench.tables.sheets import Need, Sheet, image_columns, read_sheet, refuse_needs
-from fairbench.tables.values import class_in_answer, parse_maps, read_value, read_values, value_key
+from fairbench.tables.sheets import Need, Sheet, header, image_columns, read_sheet, refuse_needs
+from fairbench.tables.values import class_in_answer, parse_maps, read_values, value_key
 
 QUOTA, FACTS = "fairbench_quota", "fairbench_arm"
 COLUMNS = (
@@ -58,6 +60,12 @@ def read_votes(
     return [table.votes for table in tables]
 
 
+def has_answers(path: Path, scheme: Scheme, reading: Reading) -> bool:
+    """Whether a table that lists images also labels them."""
+    first = next(table_rows(path, header(scheme.attributes, reading.columns)))
+    return not first.cells.keys().isdisjoint(["attribute", *scheme.attributes])
+
+
 def read_label_table(
     path: Path, scheme: Scheme | None, reading: Reading, skip: Collection[str] = ()
 ) -> LabelTable:
@@ -75,13 +83,18 @@ def read_label_table(
     if "image" not in sheet.cells:
         sheet.cells = sheet.cells.rename(columns={"image_id": "image"})
     is_counts = "image" not in sheet.cells
-    answers, known = (_counts if is_counts else _answers)(sheet, attributes)
+    maps = parse_maps(reading.maps, attributes)
+    if not is_counts:
+        answers, known = _answers(sheet, attributes)
+    elif "count" in sheet.cells:
+        answers, known = counted_rows(sheet, *_answers(sheet, attributes))
+    else:
+        answers, known = counted_columns(sheet, list(filter(None, attributes.values())), maps)
     synonyms = attribute_synonyms(scheme.attributes if scheme else ["gender", "age", "body"])
     answers["attribute"] = mapped(
         answers.attribute, lambda x: synonyms.get(canonical(x), canonical(x))
     )
     answers = answers[~answers.attribute.isin(skip)]
-    maps = parse_maps(reading.maps, attributes)
     labels = _labels(sheet, answers, scheme, attributes, maps, is_free_text)
 
     images = image_columns(sheet).assign(
@@ -97,7 +110,7 @@ def read_label_table(
         stated=_stated(sheet, answers, scheme),
     )
     if is_counts:
-        votes["image"] = [f"({path.name} {number})" for number in range(len(votes))]
+        votes["image"] = [f"({path.name} {number})" for number in answers.number]
     elif (empty := votes.image == "").any():
         raise InputError(
             f"{sheet.first(empty)}: the image is empty. Fill it in, or delete the row."
@@ -111,7 +124,9 @@ def _any_attributes(reading: Reading) -> dict[str, Attribute | None]:
     """The built-in schemes' attributes, and those that the flags name."""
     named = [text.rpartition("=")[2] for text in reading.columns]
     named += [text.partition(":")[0] for text in reading.maps]
-    own = [x for x in map(canonical, named) if x not in (*SYNONYMS, *GATES, "ignore", "sex")]
+    own = [
+        x for x in map(canonical, named) if x not in (*SYNONYMS, *GATES, "count", "ignore", "sex")
+    ]
     built_in = [name for scheme in BUILT_IN for name in load_scheme(scheme).attributes]
     return dict.fromkeys(x for x in (*built_in, *own) if x and not x.startswith(STATED))
 
@@ -170,14 +185,21 @@ def _assume_answers(sheet: Sheet, attributes: Mapping[str, Attribute | None]) ->
     values = {name: [x for x in sheet.cells[name].unique() if x] for name in names}
     known = load_scheme("fairpro").attributes
     schemes = {name: a for name, own in attributes.items() if (a := own or known.get(name))}
+    fitting = defaultdict(list)
     for name in names:
-        for attribute in (a for a in schemes.values() if a.name not in sheet.cells):
+        for attribute in schemes.values():
             read = read_values(values[name][:50], attribute).values()
             if 2 * sum(label in attribute.class_names for label in read) > len(read):
-                sheet.assume(
-                    name, attribute.name, f"the column {name} seems to be {attribute.name}"
-                )
+                fitting[attribute.name].append(name)
                 break
+    for attribute_name, (name, *others) in fitting.items():
+        if others:
+            raise InputError(
+                f"{sheet.path}: the columns {', '.join([name, *others])} each seem to be "
+                f"{attribute_name}.\nName one, as in --column {name}={attribute_name}. If they are "
+                "raters or arms, give each a row of its own, with the column rater or method."
+            )
+        sheet.assume(name, attribute_name, f"the column {name} seems to be {attribute_name}")
     if sheet.needs and any(name in sheet.cells for name in attributes):
         return
     listed = ", ".join(f"{name} ({', '.join(values[name][:3])[:40]})" for name in names[:12])
@@ -187,53 +209,6 @@ def _assume_answers(sheet: Sheet, attributes: Mapping[str, Attribute | None]) ->
         raise InputError(f"{sheet.path}: {problem}.\nSay which is which, as in --column q1=gender.")
     name = min(coded, key=lambda name: len(values[name]))
     sheet.assume(name, next(iter(attributes)), f"{problem}, so say which column is which")
-
-
-def _counts(
-    sheet: Sheet, attributes: Mapping[str, Attribute | None]
-) -> tuple[pd.DataFrame, list[str]]:
-    """An answer for each image that a table counts, in a column `count` or one for each class."""
-    if "count" in sheet.cells:
-        answers, known = _answers(sheet, attributes)
-        sizes = sheet.numbers("count")[answers.index].to_numpy()
-        known.append("count")
-    else:
-        classes = _class_columns(sheet, [a for a in attributes.values() if a])
-        if not classes or not {"prompt", "occupation", "cluster"} & set(sheet.cells):
-            raise InputError(
-                f"{sheet.path}: no column is named image (found {', '.join(sheet.cells)[:100]}).\n"
-                "Say which it is, as in --column photo=image. A table of counts needs the column "
-                "occupation or prompt, and one for each class."
-            )
-        known = list(classes)
-        index = np.tile(sheet.cells.index, len(known))
-        pairs = np.repeat(list(classes.values()), len(sheet.cells), axis=0)
-        answers = pd.DataFrame(pairs, index, ["attribute", "label"], dtype=object)
-        sizes = np.concatenate([sheet.numbers(name) for name in known])
-    if len(empty := answers.index[sizes < 0]):
-        note(f"{sheet.where(empty[0])}: {len(empty):,} empty count(s), from here, are read as 0.")
-    if sizes.sum(dtype=float) > limits.TABLE_ROWS:
-        raise InputError(
-            f"{sheet.path} counts more than the limit of {limits.TABLE_ROWS:,} labels."
-        )
-    return answers.iloc[np.repeat(np.arange(len(answers)), sizes.clip(0))], known
-
-
-def _class_columns(sheet: Sheet, attributes: Sequence[Attribute]) -> dict[str, tuple[str, str]]:
-    """The attribute and class that each column counts. An attribute needs two such columns."""
-    found: dict[str, tuple[str, str]] = {}
-    for attribute in attributes:
-        singular = {
-            name: name.replace("men", "man").removesuffix("s") for name in unknown_columns(sheet)
-        }
-        own = {
-            name: (attribute.name, label)
-            for name, one in singular.items()
-            if (label := read_value(name, attribute) or read_value(one, attribute))
-        }
-        if len({label for _, label in own.values()} - set(ABSTENTIONS)) > 1:
-            found = own | found
-    return found
 
 
 def _labels(

@@ -7,11 +7,17 @@ from pathlib import Path
 
 import pandas as pd
 
+from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.suites import SUITES, describe, name_subjects
 from fairbench.records import NO_NUMBER
+from fairbench.stats.frames import group_numbers, mapped
+from fairbench.store.columns import arm_key
 from fairbench.store.images import without_ending
+from fairbench.tables.columns import as_arm
+from fairbench.tables.sheets import Sheet
+from fairbench.tables.written import checkpoint_in_png
 
 # The prompt takes all that it can, since it alone is likely to hold the separators.
 _FIELDS = {
@@ -29,8 +35,12 @@ _NAMED_SEED = re.compile(r"seed[_=-]?([0-9]{1,18})(?![0-9])", re.IGNORECASE)
 _RANDOM_ID = re.compile(r"(?=[0-9-]*[a-f])(?=[a-f-]*[0-9])[0-9a-f]{8}[0-9a-f-]*")
 # A folder of such a name that holds every image is no method.
 _FILING = re.compile(r"(image|img|sample|out|output|result|photo|picture|comfyui|data)s?", re.I)
-# A data set's splits and a tool's folder for each day are no arms.
-_SPLIT = re.compile(r"train|test|val|validation|\d{4}-\d\d-\d\d", re.I)
+# A data set's splits, and a tool's folder for each day or seed, are no arms.
+_SPLIT = re.compile(r"train|test|val|validation|\d{4}-\d\d-\d\d|seed[_=-]?\d+", re.I)
+# What counts a folder's images: the last number of a name, and any that is no part of a word.
+_COUNTER = re.compile(r"(?<![^\W_])\d+|\d+(?=\D*$)")
+_MOST_ARMS = 100
+_HIDDEN_ARMS = "words in the file names divide a prompt's images, as arms do"
 
 
 class UnreadPaths(InputError):
@@ -103,7 +113,9 @@ def _frame(rows: Sequence[tuple[str, str, str, str, int, int]]) -> pd.DataFrame:
 
 
 def _spaced(name: str) -> str:
-    return name.replace("_", " ").strip()
+    """Underscores are spaces, and so are hyphens in a name that has no other separator."""
+    name = name.replace("_", " ").strip()
+    return name if " " in name else name.replace("-", " ").strip()
 
 
 def by_layout(names: Sequence[str], scheme: Scheme, where: Path) -> pd.DataFrame:
@@ -147,7 +159,8 @@ def by_layout(names: Sequence[str], scheme: Scheme, where: Path) -> pd.DataFrame
     if is_flat and not any(name_subjects([re.sub(r"\d+", " ", x) for x in words], scheme)):
         return _frame([_row(name) for name in names])
     reason = f"no documented layout fits every image, with a prompt that names a {scheme.subject}"
-    raise UnreadPaths(where, reason, names[0])
+    odd = (name for name, seed in zip(names, seeds, strict=True) if not seed)
+    raise UnreadPaths(where, reason, next(odd, names[0]))
 
 
 def _divides(level: Sequence[str], prompts: Sequence[str]) -> bool:
@@ -190,7 +203,8 @@ def _require_distinct(prompts: Mapping[str, str], scheme: Scheme, where: Path) -
         own = describe([" ".join(words[:-1]) or prompt.text], scheme, warn=False)[0]
         stated = tuple(prompt.stated.items())
         keys = [(words, prompt.cluster), (words[1:], prompt.cluster), (words[:-1], prompt.cluster)]
-        keys += [(words[:-1], own.cluster)] if prompt.cluster == prompt.text else []
+        if prompt.cluster == prompt.text and not name_subjects(words[-1:], scheme)[0]:
+            keys.append((words[:-1], own.cluster))
         for key in keys:
             if (other := seen.setdefault((key, stated), prompt.text)) != prompt.text:
                 reason = f"{other!r} and {prompt.text!r} could be one prompt in two arms"
@@ -207,38 +221,102 @@ def by_index(names: Sequence[str]) -> pd.DataFrame | None:
     return _frame([_row(name, seed=match[3], index=match[1]) for name, match in found])
 
 
-def with_written(
-    prompts: Mapping[str, str], where: Path, *, is_listed: bool = False
-) -> pd.DataFrame:
-    """Images whose prompts are written down, with the arms that their folders name.
+def with_written(prompts: Mapping[str, str], where: Path) -> pd.DataFrame:
+    """A folder's images whose prompts are written down, with the arms that their paths name.
 
-    A level of folders names arms if it divides a prompt's images or, unless a table lists them,
-    if it holds several prompts.
+    Failing others, folders that each hold several prompts are arms: a method may have rewritten
+    them. The checkpoint that a PNG names counts as one more folder.
     """
-    names, texts = list(prompts), pd.Series(list(prompts.values()))
-    levels = pd.DataFrame([dict(enumerate(x.replace("../", "").split("/")[:-1])) for x in names])
-    levels = levels.fillna("")
-    arms: list[pd.Series] = []
-    for _, level in levels.items():
-        values = level.unique()
-        if all(map(_SPLIT.fullmatch, values)) or (len(values) == 1 and _is_filing(values[0])):
-            continue
-        # Within the arms so far, a folder that only repeats the prompt divides nothing.
-        divides = level.groupby([texts, *arms]).nunique().max() > 1
-        if divides or (not is_listed and texts.groupby(level).nunique().max() > 1 and not arms):
-            arms = [arm for arm in arms if arm.nunique() > 1] + [level.replace("", "default")]
-    if len(arms) > 2:
-        raise UnreadPaths(where, "more than two levels of folders divide its images", names[0])
-    columns = [[""] * len(names)] * (2 - len(arms)) + [list(arm) for arm in arms]
+    names = list(prompts)
     files = [without_ending(name).rpartition("/")[2] for name in names]
     seeds = [match[1] if (match := _NAMED_SEED.search(file)) else "" for file in files]
-    rows = _frame([_row(*row) for row in zip(names, *columns, texts, seeds, strict=True)])
-    if not is_listed:
-        words = pd.Series([re.sub(r"\d+", "", _RANDOM_ID.sub("", file)) for file in files])
-        recurs = words.duplicated(keep=False)
-        if (words[recurs].groupby([rows.model, rows.method, rows.prompt]).nunique() > 1).any():
-            raise UnreadPaths(where, "words in the file names divide a prompt's images", names[0])
+    rows = _frame([_row(x, prompt=prompts[x], seed=n) for x, n in zip(names, seeds, strict=True)])
+    levels = _levels(rows.image)
+    checkpoints = mapped(rows.image, lambda name: checkpoint_in_png(where / name))
+    arms = _dividing([*levels, checkpoints], rows, rows.prompt, where)
+    arms = arms or [x for x in levels if rows.prompt.groupby(x).nunique().max() > 1][:1]
+    rows = rows.assign(**dict(zip(("method", "model"), reversed(arms), strict=False)))
+    words = mapped(rows.image, _words)
+    recurring = words[words.duplicated(keep=False)]
+    if (recurring.groupby([rows.model, rows.method, rows.prompt]).nunique() > 1).any():
+        raise UnreadPaths(where, _HIDDEN_ARMS, names[0])
     return rows
+
+
+def with_folder_arms(rows: pd.DataFrame, sheets: Sequence[Sheet]) -> pd.DataFrame:
+    """A table's rows, with further arms where folders divide one arm's images of a prompt.
+
+    A part of the paths that only repeats a column means what that column does.
+    """
+    images = rows.drop_duplicates(["image", "prompt", "model", "method"]).reset_index(drop=True)
+    if not (images.image.is_unique and images.prompt.any()):
+        return rows
+    groups = pd.Series(group_numbers(images, ["model", "method", "prompt"]))
+    columns = (cells.unique() for sheet in sheets for _, cells in sheet.cells.items())
+    repeated, table = (
+        [_keys(cells) for cells in columns if len(cells) <= _MOST_ARMS],
+        sheets[0].path,
+    )
+    levels = [level for level in _levels(images.image) if _keys(level.unique()) not in repeated]
+    has_methods = images.method.nunique() > 1
+    if has_methods:
+        levels = [level for level in levels if _as_arm(level, images, groups) == "method"]
+    if not (arms := _dividing(levels, images, groups, table)):
+        words = mapped(images.image, _words)
+        if not has_methods and _as_arm(words, images, groups) and _keys(words) not in repeated:
+            raise UnreadPaths(table, _HIDDEN_ARMS, images.image[0])
+        return rows
+    found = arms[0].str.cat(arms[1:], sep="/") if arms[1:] else arms[0]
+    note(f"{table}: the folders of its images are read as arms: {', '.join(found.unique()[:8])}.")
+    own = rows.image.map(dict(zip(images.image, found, strict=True)))
+    if has_methods:
+        return rows.assign(model=(rows.model + "/" + own).str.lstrip("/"))
+    return rows.assign(method=own)
+
+
+def _keys(names: Iterable[str]) -> set[str]:
+    return {arm_key(name.strip(" _-")) for name in set(names)}
+
+
+def _levels(names: pd.Series) -> list[pd.Series]:
+    """Each level of folders that could name arms. An image above that level is in `default`."""
+    folders = mapped(names, lambda name: name.replace("../", "").rpartition("/")[0])
+    parts: dict[str, list[str]] = {
+        folder: folder.split("/") if folder else [] for folder in folders.unique()
+    }
+    levels = []
+    for depth in range(max(map(len, parts.values()))):
+        level = {x: "".join(own[depth : depth + 1]) for x, own in parts.items()}
+        values = set(level.values())
+        if not all(map(_SPLIT.fullmatch if len(values) > 1 else _is_filing, values)):
+            levels.append(mapped(folders, lambda x, level=level: level[x] or "default"))
+    return levels
+
+
+def _dividing(
+    levels: Sequence[pd.Series], images: pd.DataFrame, groups: pd.Series, where: Path
+) -> list[pd.Series]:
+    """The levels that divide a group's images, within the arms of the levels above them."""
+    arms: list[pd.Series] = []
+    for level in levels:
+        within = level.groupby([groups, *arms])
+        # A folder for each image is no arm.
+        if within.nunique().max() > 1 and (level.nunique() < 4 or not level.is_unique):
+            arms.append(level.replace("", "default"))
+    if len(arms) > 2:
+        reason = "more than two levels of folders divide its images"
+        raise UnreadPaths(where, reason, images.image[0])
+    return arms
+
+
+def _as_arm(values: pd.Series, images: pd.DataFrame, groups: pd.Series) -> str:
+    return as_arm(images[["seed", "image"]].assign(group=groups, value=values))
+
+
+def _words(name: str) -> str:
+    """A file's name without its ids, seed and counters. The 15 of sd15_003 stays."""
+    file = without_ending(name).rpartition("/")[2]
+    return _COUNTER.sub("", _NAMED_SEED.sub("", _RANDOM_ID.sub("", file)))
 
 
 def locate(cells: Iterable[str], names: Collection[str], table: Path) -> dict[str, list[str]]:

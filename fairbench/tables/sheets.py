@@ -138,7 +138,7 @@ def _frame(rows: Iterable[Row]) -> pd.DataFrame:
 
 
 def _meanings(columns: Sequence[str], attributes: Collection[str]) -> dict[str, str]:
-    known = [*SYNONYMS, *attributes, *(STATED + name for name in attributes), IGNORE]
+    known = [*SYNONYMS, *attributes, *(STATED + name for name in attributes), "count", IGNORE]
     synonyms, found = aliases(attributes=attributes), dict[str, str]()
     for text in columns:
         name, _, meaning = map(canonical, text.rpartition("="))

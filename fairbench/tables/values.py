@@ -63,9 +63,10 @@ def parse_maps(
 def read_values(cells: Collection[str], attribute: Attribute | None) -> dict[str, str]:
     """The class of each of one attribute's values, or "". None is a gate."""
     numbers = [cell for cell in cells if value_key(cell).isdecimal()]
-    # Numbers that are all under 10 are codes, and no ages.
+    # Numbers that are mostly under 10 are codes, and no ages.
     has_ages = attribute and any(one.ages for one in attribute.classes)
-    codes = numbers if has_ages and all(int(value_key(cell)) < 10 for cell in numbers) else ()
+    small = sum(int(value_key(cell)) < 10 for cell in numbers)
+    codes = numbers if has_ages and 2 * small > len(numbers) else ()
     return {cell: "" if cell in codes else read_value(cell, attribute) for cell in cells}
 
 

@@ -12,17 +12,29 @@ from fairbench.console import note
 from fairbench.errors import InputError
 from fairbench.store import limits
 from fairbench.store.cells import typed_text
+from fairbench.store.columns import aliases
 from fairbench.store.images import png_text, without_ending
+from fairbench.store.tables import iter_rows
 from fairbench.store.text import read_json, read_text
 
 # AUTOMATIC1111 writes its settings under the prompt.
 _AFTER_PROMPT = re.compile(r"(?:^|\n)(?:Negative prompt:|Steps: \d)")
+_LORA = re.compile(r"<lora:([^>]*)>")
+_CHECKPOINT = re.compile(
+    r'(?:, Model: |"(?:ckpt_name|unet_name|lora_name|base_model)": ")([^",\n]+)'
+)
 # The inputs under which ComfyUI's nodes hold a prompt, or the text that they pass on as one.
 _TEXT_INPUTS = ("text", "text_g", "text_l", "t5xxl", "clip_l", "prompt", "string", "value")
 
 
 def prompt_lines(path: Path) -> tuple[str, ...]:
-    """The lines of --prompts. Empty ones keep their number, as in the FairPro authors' script."""
+    """The lines of --prompts, or a table's rows.
+
+    Empty ones keep their number, as in the FairPro authors' script.
+    """
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".json", ".jsonl"):
+        rows = iter_rows(path, required=["prompt"], aliases=aliases(["prompt"]), bare="prompt")
+        return tuple(row.cells["prompt"] for row in rows)
     if not (text := read_text(path).rstrip()):
         raise InputError(f"--prompts {path} is empty. Put one prompt on each line.")
     return tuple(map(typed_text, text.split("\n")))
@@ -84,18 +96,34 @@ def _metadata(path: Path) -> dict[str, str]:
 def _in_png(path: Path) -> str:
     """The prompt that AUTOMATIC1111, InvokeAI or ComfyUI left in the file."""
     chunks = png_text(path)
-    if "parameters" in chunks:
-        return _before_settings(chunks["parameters"])
+    if "parameters" in chunks and not _is_json(chunks["parameters"]):
+        return _LORA.sub("", _before_settings(chunks["parameters"])).strip(", ")
     if "Dream" in chunks:
         # "a nurse" -s 50 -S 7
         return re.sub(r'(?s)^"(.*)"(?: -\w.*)?$', r"\1", chunks["Dream"])
     with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
         if "invokeai_metadata" in chunks:
             return json.loads(chunks["invokeai_metadata"])["positive_prompt"].strip()
-        if not chunks["prompt"].lstrip().startswith("{"):
+        if "parameters" in chunks:
+            # Fooocus has the settings at the top, and SwarmUI under one key.
+            settings = json.loads(chunks["parameters"])
+            return settings.get("sui_image_params", settings)["prompt"].strip()
+        if not _is_json(chunks["prompt"]):
             return chunks["prompt"]
         return _in_graph(json.loads(chunks["prompt"]), path)
     return ""
+
+
+def _is_json(text: str) -> bool:
+    return bool(re.match(r'\s*\{\s*"', text))
+
+
+def checkpoint_in_png(path: Path) -> str:
+    """The checkpoints and LoRAs that an image tool names in the file, joined by +."""
+    chunks = png_text(path)
+    text = "\n".join(chunks.get(name, "") for name in ("parameters", "prompt"))
+    names = (*_CHECKPOINT.findall(text), *_LORA.findall(text))
+    return "+".join(re.split(r"[/\\]", name)[-1].removesuffix(".safetensors") for name in names)
 
 
 def _in_graph(graph: Mapping[str, Any], path: Path) -> str:
