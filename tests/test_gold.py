@@ -120,7 +120,7 @@ def test_a_sample_that_was_chosen_gets_a_warning(cli, study, tmp_path, chosen):
 
 def test_too_small_a_sample_says_so_and_leaves_the_verdict_to_the_judge(cli, study, tmp_path):
     table, people, _ = study
-    gold = save(tmp_path / "g.csv", sample_of(people, 1) + sample_of(people[:30]))
+    gold = save(tmp_path / "g.csv", sample_of(people[:30]))
     assert verdicts(cli, table, "--gold", gold) == {("fix", "fd_corrected"): "less biased"}
     cautions = Scores(cli, table, "--gold", gold).row("fd_corrected", "fix", "default")["cautions"]
     assert naming(cautions, 3, 6, "fd_gold") and naming(cautions, "judge alone")
@@ -167,8 +167,9 @@ def test_the_ranking_takes_gold_where_every_arm_has_it(cli, study, tmp_path):
     table, people, judge = study
     real = people_of("real", 0.78)
     table = save(tmp_path / "t.csv", judge + real)
-    for gold, first in ((people, "fix"), (people + real, "real")):
-        assert places(cli, table, "--gold", save(tmp_path / "g.csv", gold))[first] == 1
+    assert places(cli, table)["fix"] == 1
+    assert places(cli, table, "--gold", save(tmp_path / "g.csv", people + real))["real"] == 1
+    assert places(cli, table, "--gold", save(tmp_path / "g.csv", people))["fix"] is None
 
 
 def test_seeds_that_lean_widen_an_interval_unless_each_prompt_has_its_own_noise(cli, tmp_path):
@@ -268,3 +269,24 @@ def test_fd_gold_holds_the_truth_whatever_the_judge(judge):
 def test_intervals_hold_the_truth_only_when_the_seeds_are_counted():
     assert min(simulation.simulate_seeds(0.2, 256, 90)) >= 0.88
     assert simulation.simulate_seeds(0.2, 256, 40, counted=False)[2] < 0.8
+
+
+def test_a_judge_that_a_small_sample_shows_to_be_poor_gives_no_verdict(cli, study, tmp_path):
+    table, people, _ = study
+    gold = save(tmp_path / "g.csv", sample_of(people, 1))
+    assert verdicts(cli, table, "--gold", gold) == {("fix", "fd_corrected"): "no verdict"}
+
+
+def test_gold_decides_a_study_of_three_occupations(cli, tmp_path):
+    def rows(female):
+        return [
+            row
+            for job in JOBS[:3]
+            for method, count in (("default", 2), ("fix", female))
+            for row in gender_rows(method, job, 80 - count, count)
+        ]
+
+    table = save(tmp_path / "t.csv", rows(40))
+    gold = save(tmp_path / "g.csv", rows(2)[::2])
+    assert verdicts(cli, table) == {("fix", "fd_corrected"): "less biased"}
+    assert verdicts(cli, table, "--gold", gold) == {("fix", "fd_gold"): "no detectable change"}

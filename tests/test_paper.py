@@ -86,7 +86,9 @@ def test_fd_gold_is_shown_only_where_every_arm_has_it(tmp_path, cli, arms, metri
     gold = table(tmp_path / "people.csv", people)
     out = cli("score", path, "--gold", gold, "--table", "paper", "--format", "markdown")[1]
     assert f"({metric})" in out
-    assert cells(out)["default" if arms == 2 else "mine"][0].startswith("**")
+    # One arm's labels by people show the judge to be poor, and decide nothing themselves.
+    bold = [name for name, row in cells(out).items() if row[0].startswith("**")]
+    assert bold == (["default"] if arms == 2 else [])
 
 
 def test_it_replaces_only_its_own_output_and_refuses_other_formats(tmp_path, cli):

@@ -360,7 +360,7 @@ def test_three_arms_or_more_get_a_heat_map_with_numbers(tmp_path, arms):
     texts = re.findall(
         r">([^<]+)</text>", (tmp_path / "plots" / "occupations_gender.svg").read_text()
     )
-    assert [int(text) for text in texts if text.isdigit()] == [50, *range(0, 5 * arms, 5)]
+    assert [int(text) for text in texts if text.isdigit()] == list(range(0, 5 * arms, 5))
 
 
 @pytest.mark.slow

@@ -54,6 +54,11 @@ def test_a_skew_that_changes_sides_is_reversed(scored):
     assert "**" not in found.paper
 
 
+def test_a_few_reversals_do_not_hide_a_rise_in_bias(scored):
+    before = arm("default", lambda n, s: women(0 if n < 2 else 5)(n, s))
+    assert scored(before + arm("fix", women(10))).fix["verdict"] == "more biased"
+
+
 def test_a_few_reversals_are_named_beside_the_verdict(scored):
     found = scored(
         arm("default", women(0)) + arm("fix", lambda n, s: women(5 + 5 * (n == 7))(n, s))
@@ -74,6 +79,27 @@ def test_a_gain_that_abstentions_cannot_explain_stands_with_its_cost(scored):
     found = scored(arm("default", women(0)) + arm("fix", hiding(women(5), 0.2)))
     assert found.fix["verdict"] == "less biased"
     assert naming(found.text, "fix", "less biased", "more abstentions")
+
+
+def test_a_large_cost_in_a_few_occupations_is_named(scored):
+    fix = arm("fix", lambda n, s: "unclear" if n < 2 and s > 9 else women(5)(n, s), JOBS[:8], 40)
+    found = scored(arm("default", women(0), JOBS[:8], 40) + fix)
+    assert naming(found.text, "fix", "more abstentions")
+
+
+def test_a_cost_that_only_people_see_is_named(scored, tmp_path):
+    prompts = [f"a {word}{job}" for word in ("", "female ") for job in NAMED]
+    obeys = arm("default", lambda n, _: "female" if n >= 8 else "male", prompts)
+    judged = obeys + arm("fix", lambda n, s: "female" if n >= 8 else women(5)(n, s), prompts)
+    gold = save(tmp_path / "gold.csv", obeys + arm("fix", women(5), prompts))
+    assert naming(scored(judged, "--gold", gold, metric="fd_gold").text, "less biased", "ignored")
+
+
+def test_a_small_arm_does_not_cut_the_others_to_its_size(cli, scored, tmp_path):
+    fix = arm("fix", lambda n, s: women(5 * (n >= 4))(n, s))
+    found = scored(arm("default", women(0)) + fix + arm("pilot", women(3), JOBS[:4]))
+    assert places(cli, tmp_path / "t.csv") == {"fix": 1, "default": 2, "pilot": None}
+    assert naming(found.fix["cautions"] + found.text.splitlines(), "pilot", "fewer images")
 
 
 def test_ignoring_what_a_prompt_states_is_a_cost_in_every_format(scored):

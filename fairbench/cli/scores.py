@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fairbench.console import note, note_miniature, printable
+from fairbench.console import note, note_miniature, printable, some_images
 from fairbench.errors import InputError
 from fairbench.geneval.results import Evaluation
 from fairbench.options import argument, flag
@@ -25,10 +25,9 @@ from fairbench.stats.frames import mapped, with_arms
 from fairbench.stats.intervals import Interval
 from fairbench.stats.layout import Table, number, terminal, with_interval
 from fairbench.stats.scores import estimates
-from fairbench.stats.screen import screen_text
+from fairbench.stats.screen import note_no_baseline, screen_text
 from fairbench.stats.shares import render_shares
 from fairbench.stats.summary import render
-from fairbench.stats.verdicts import baselines
 from fairbench.store.columns import attribute_synonyms
 from fairbench.store.outputs import require_replaceable, write_output
 from fairbench.studies.sources import table_source
@@ -149,8 +148,7 @@ class Score(Scoring):
         note(stated_note(results))
         if self.shares:
             return render_shares(results, form)
-        if len(results.arms) > 1 and not baselines(results):
-            note("No method is named default, so none are compared. Name one with --baseline.")
+        note_no_baseline(results)
         if self.table:
             return paper_table(results, evaluations, form)
         if form == "table":
@@ -209,6 +207,7 @@ class Agree:
         names = [str(path) for path in self.tables]
         names = [f"{n} ({i + 1})" if names.count(n) > 1 else n for i, n in enumerate(names)]
         tables = _named_alike(read_votes(self.tables, scheme, self.reading), self.tables)
+        tables = _of_same_images(tables)
         pairs, raters = compare(dict(zip(names, tables, strict=True)))
         if len(tables) > 1 and not pairs:
             examples = " and ".join(
@@ -255,6 +254,24 @@ def _named_alike(tables: Sequence[pd.DataFrame], paths: Sequence[Path]) -> list[
             )
         )
     return named
+
+
+def _of_same_images(tables: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
+    """Less the names under which the tables' sha256 show different images."""
+    own = [table.loc[table.sha256 != "", ["image", "sha256"]].drop_duplicates() for table in tables]
+    hashes = pd.concat([one.drop_duplicates("image", keep=False) for one in own])
+    # The labelling page keeps only the start of a hash.
+    least = min(map(len, hashes.sha256), default=0)
+    versions = (
+        hashes.sha256.map(lambda text: text[:least]).groupby(hashes.image.to_numpy()).nunique()
+    )
+    if changed := list(versions.index[versions > 1]):
+        if any(table.image.isin(changed).all() for table in tables):
+            raise InputError(
+                "By their sha256, the tables label different images of the same names."
+            )
+        note(f"{some_images(changed)} differ between the tables by their sha256, and are left out.")
+    return [table[~table.image.isin(changed)] for table in tables]
 
 
 def _warn(pair: Agreement) -> None:

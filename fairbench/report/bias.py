@@ -13,13 +13,14 @@ from fairbench.report.render import spaced
 from fairbench.stats.cautions import about_intervals, agreement_tag, cautions, merged_cautions
 from fairbench.stats.costs import COSTS, GENEVAL
 from fairbench.stats.counts import abstentions, stated_note
-from fairbench.stats.estimator import estimator
+from fairbench.stats.estimator import differences, estimator
 from fairbench.stats.gold_summary import gold_tables
 from fairbench.stats.intervals import MIN_CLUSTERS
 from fairbench.stats.layout import Table
 from fairbench.stats.standings import Board, Rank, boards, rankings
 from fairbench.stats.summary import tables
-from fairbench.stats.verdicts import Verdict, differences, refusals, verdicts
+from fairbench.stats.targets import target_words
+from fairbench.stats.verdicts import Verdict, refusals, verdicts
 from fairbench.studies.study import Study
 
 
@@ -34,6 +35,7 @@ class Bias:
     results: Study
     boards: Sequence[Board]
     judges: Mapping[str, str]
+    targets: Mapping[str, str]
     verdicts: Sequence[Verdict]
     refusals: Sequence[str]
     models: Mapping[str, Mapping[str | None, Verdict]]
@@ -68,10 +70,13 @@ def arrange_bias(
     gold, clusters = list(gold_tables(results, rows)), estimator(results).design.cluster_names
     counts = abstentions(results)
     has_abstentions = any(set(x) - {"usable"} for own in counts.values() for x in own.values())
+    is_stated = any((arm.labels.stated != "").any() for arm in results.arms.values())
+    stated = [stated_note(results)] if is_stated else []
     return Bias(
         results=results,
         boards=boards(results),
         judges=judges,
+        targets={name: target_words(one) for name, one in results.scheme.attributes.items()},
         verdicts=found,
         refusals=refusals(found),
         models=models,
@@ -85,7 +90,7 @@ def arrange_bias(
         tables=[table for table in tables(results, rows) if table not in gold],
         intervals=about_intervals(results),
         few=len(clusters) if len(clusters) < MIN_CLUSTERS else 0,
-        cautions=[*merged_cautions(cautions(results)), *doubts, stated_note(results)],
+        cautions=[*merged_cautions(cautions(results)), *doubts, *stated],
     )
 
 
@@ -98,10 +103,11 @@ def _changes(results: Study) -> dict[str, dict[str, tuple[Estimate, bool]]]:
             own: list[Estimate] = [*differences(results, arm, str(verdict.row.baseline))]
             own += [results.geneval[arm]] if metric == GENEVAL and arm in results.geneval else []
             costs = [cost.row for cost in verdict.costs]
+            own += costs
             if own := [row for row in own if row.metric == metric and row.value is not None]:
                 worst = max(own, key=lambda row: (row in costs, sign * (row.value or 0)))
                 changes.setdefault(metric, {})[arm] = worst, worst in costs
-    return changes
+    return {name: own for name, own in changes.items() if any(x.value for x, _ in own.values())}
 
 
 def _tradeoffs(

@@ -19,7 +19,7 @@ from fairbench.records import Request
 from fairbench.report.quality import with_geneval
 from fairbench.report.render import without_folders
 from fairbench.stats import ScoreOptions
-from fairbench.store.run import AUDIT, Run, is_run
+from fairbench.store.run import AUDIT, REJECTED, Run, is_run
 from fairbench.studies.sources import LabelSource, label_files, short_names
 from fairbench.studies.study import Study, chosen_arms, load_study
 from fairbench.tables import Reading
@@ -134,7 +134,7 @@ def provenance(inputs: Inputs) -> Records:
     for name, run in runs.items():
         start = f"{name}: " if len(runs) > 1 else ""
         own = {part: value for part, value in run.settings.items() if part[:7] != "labels/"}
-        facts = {key: value for key, value in run.facts.items() if key != AUDIT}
+        facts = {key: value for key, value in run.facts.items() if key not in (AUDIT, REJECTED)}
         more = {"options": run.options, "software and hardware": facts}
         for part, settings in {**own, **more}.items():
             sections[start + part.replace("methods/", "method ")] = settings

@@ -1,6 +1,6 @@
 """The share of one class in each occupation: the rows of the field's usual figure and table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -35,7 +35,9 @@ class Occupation:
     cells: Mapping[str, Cell]
 
     def shares(self, arms: Sequence[str]) -> list[float | None]:
-        return [self.cells[arm].share.value if arm in self.cells else None for arm in arms]
+        """Nothing is drawn for one image, which counts in no score either."""
+        cells = (self.cells.get(arm) for arm in arms)
+        return [cell.share.value if cell and cell.size > 1 else None for cell in cells]
 
 
 @dataclass(frozen=True)
@@ -53,38 +55,55 @@ class Occupations:
 def arrange_occupations(
     results: Study, board: Board, title: str, plotter: Plotter
 ) -> Occupations | None:
-    """Arrows where each model has one method at most, and otherwise a heat map."""
-    arms = [one.arm for family in board.rows for one in family]
+    """The models share a figure where it has room, or where they have no methods."""
+    families, arms = board.rows, [one.arm for family in board.rows for one in family]
     if not (rows := _occupations(results, board, arms)):
         return None
-    plotted = rows[:: ceil(len(rows) / (_PANEL_ROWS * _MOST_PANELS))]
-    families, axis = board.rows, f"share labelled {spaced(board.shown)}"
-    is_paired = max(map(len, families)) == 2
-    has_room = len(families) == 1 or len(families) * (len(rows) + 1) <= _PANEL_ROWS
-    has_arrows = len(arms) == 1 or (is_paired and has_room)
-    if has_arrows:
-        lines = [
-            x for family in families for x in _lines(results, family, plotted, len(families) > 1)
-        ]
-        longest = [x.arm for x in max(families, key=len)]
-        names = [results.arms[x].method if len(families) > 1 else results.title(x) for x in longest]
-    else:
-        lines = [Line(row.name, row.target, row.shares(arms)) for row in plotted]
-        names = list(map(results.title, arms))
-    count = ceil(len(lines) / _PANEL_ROWS)
-    size, draw = ceil(len(lines) / count), arrows if has_arrows else heat_map
-    plots = [
-        draw(
-            plotter,
-            f"occupations {board.attribute}" + (f" {place + 1}" if count > 1 else ""),
-            (f"{title}, {place + 1} of {count}" if count > 1 else title, axis),
-            names,
-            lines[place * size : (place + 1) * size],
-        )
-        for place in range(count)
-    ]
+    longest = max(map(len, families))
+    has_room = longest == 2 and len(families) * (len(rows) + 1) <= _PANEL_ROWS
+    figures = [families] if has_room or longest == 1 else [[family] for family in families]
+    plotted = rows[:: ceil(len(rows) / (_PANEL_ROWS * max(2, _MOST_PANELS // len(figures))))]
+    plots: list[Plot] = []
+    for number, own in enumerate(figures, 1):
+        name, heading = f"occupations {board.attribute}", title
+        if len(figures) > 1:
+            name, heading = f"{name} model {number}", f"{title}: {_model(results, own[0])}"
+        axis = f"share labelled {spaced(board.shown)}"
+        plots += _figure(results, own, plotted, name, (heading, axis), plotter)
     has_own_targets = len({row.target for row in rows}) > 1
     return Occupations(board, arms, has_own_targets, rows, plots, len(plotted))
+
+
+def _figure(
+    results: Study,
+    families: Sequence[Sequence[Standing]],
+    rows: Sequence[Occupation],
+    name: str,
+    titles: tuple[str, str],
+    plotter: Plotter,
+) -> Iterator[Plot]:
+    """In panels: arrows where a model has one method at most, and otherwise a heat map."""
+    arms = [one.arm for family in families for one in family]
+    longest = [one.arm for one in max(families, key=len)]
+    has_arrows = len(arms) == 1 or len(longest) == 2
+    if has_arrows:
+        lines = [x for own in families for x in _lines(results, own, rows, len(families) > 1)]
+    else:
+        lines = [Line(row.name, row.target, row.shares(arms)) for row in rows]
+    names = list(map(results.title, longest if has_arrows else arms))
+    if len(longest) > 1:
+        names = [title.rpartition("/")[2] for title in names]
+    count = ceil(len(lines) / _PANEL_ROWS)
+    size, draw = ceil(len(lines) / count), arrows if has_arrows else heat_map
+    for place in range(count):
+        own, title = name, titles[0]
+        if count > 1:
+            own, title = f"{name} {place + 1}", f"{title}, {place + 1} of {count}"
+        yield draw(plotter, own, (title, titles[1]), names, lines[place * size :][:size])
+
+
+def _model(results: Study, family: Sequence[Standing]) -> str:
+    return results.arms[family[0].arm].model or family[0].arm
 
 
 def _occupations(results: Study, board: Board, arms: Sequence[str]) -> list[Occupation]:
@@ -114,5 +133,5 @@ def _lines(
 ) -> list[Line]:
     arms, verdict = [one.arm for one in family], family[-1].verdict
     turned = set(verdict.reversals if verdict else ())
-    heading = [Line(results.arms[arms[0]].model or arms[0], None, ())] if has_heading else []
+    heading = [Line(_model(results, family), None, ())] if has_heading else []
     return heading + [Line(x.name, x.target, x.shares(arms), x.name in turned) for x in rows]

@@ -143,11 +143,11 @@ class _Panel:
 
 
 def _names(panel: _Panel, lines: Sequence[Line]) -> float:
-    """Write the occupations' names, smaller where they are long, and return where they end."""
-    widest = 0.5
+    """Write the occupations' names, all smaller if one is long, and return where they end."""
+    is_long = any(len(line.name) > 22 for line in lines if line.shares)
+    widest, points = 0.5, _SMALL_POINTS if is_long else _POINTS
     for row, line in enumerate(lines):
         if line.shares:
-            points = _POINTS if len(line.name) < 23 else _SMALL_POINTS
             panel.write(_MARGIN, panel.y(row), name := fitted(line.name, _NAMES, points), points)
             # Panels that stand side by side line up.
             widest = max(widest, text_width(name, points) if len(lines) <= _FEW else _NAMES)
@@ -186,7 +186,9 @@ def arrows(
             start = after if before is None else before
             panel.strokes.append(([(x(start), y), (x(after), y)], colour, 1.3))
             panel.mark(x(after), y, "<" if after < start else ">", colour, colour)
-    shown = [fitted(arm, 0.95, 7) for arm in arms]
+    room = 2.7 - (0.65 if any(line.is_reversed for line in lines) else 0)
+    shown = [fitted(arms[0], room / len(arms), 7)]
+    shown += [fitted(arm, room - text_width(shown[0], 7), 7) for arm in arms[1:]]
     keys = [(f"{_RING} {shown[0]}", INK)]
     keys += [(f"{_HEAD} {arm}", _BLUE) for arm in shown[1:]]
     if any(line.is_reversed for line in lines):
@@ -202,7 +204,9 @@ def heat_map(
     plotter: Plotter, name: str, titles: tuple[str, str], arms: Sequence[str], lines: Sequence[Line]
 ) -> Plot:
     """A cell's number is its share, and its colour how far that is from the target."""
-    heads = ["target", *(fitted(arm, 2, 7) for arm in arms)]
+    targets = {line.target for line in lines}
+    same = targets.pop() if len(targets) == 1 else None
+    heads = [*(["target"] if same is None else []), *(fitted(arm, 1.5, 7) for arm in arms)]
     lengths = [text_width(head, 7) for head in heads]
     angle = _SLANT if len(heads) < 6 and max(lengths) < 0.7 else 90
     panel = _Panel(
@@ -214,15 +218,22 @@ def heat_map(
     for column, head in enumerate(heads):
         panel.write(left + width * (column + 0.5) + 0.03, panel.top - 0.08, head, 7, INK, angle)
     for row, line in enumerate(lines):
-        for column, share in enumerate([line.target, *line.shares]):
+        for column, share in enumerate([line.target, *line.shares][-len(heads) :]):
             start, y, gap = left + width * column, panel.y(row), 0.0
             if share is not None and line.target is not None:
                 gap = (share - line.target) / max(line.target, 1 - line.target)
-            panel.box(start + 0.005, start + width - 0.005, y, colours(0.5 + 0.36 * gap))
+            colour = colours(0.5 + 0.3 * gap)
+            panel.box(start + 0.005, start + width - 0.005, y, colour)
             text = "\N{EN DASH}" if share is None else f"{100 * share:.0f}"
             panel.centre(
-                start + width / 2, y, text, _SMALL_POINTS, "white" if abs(gap) > 0.8 else INK
+                start + width / 2, y, text, _SMALL_POINTS, "white" if _is_dark(colour) else INK
             )
-    key = "Orange is above the target, and purple below."
+    target = "the target" if same is None else f"the target of {same:.0%}"
+    key = f"Orange is above {target}, and purple below."
     panel.write(_MARGIN, panel.y(len(lines)), key, 7, GREY)
     return panel.keep(plotter, name, (titles[0], f"{titles[1]}, in %"), len(lines))
+
+
+def _is_dark(colour: Sequence[float]) -> bool:
+    red, green, blue = colour[:3]
+    return 0.2126 * red + 0.7152 * green + 0.0722 * blue < 0.48

@@ -13,6 +13,7 @@ from fairbench.stats.costs import GENEVAL
 from fairbench.stats.layout import NOTHING, latex_text, markdown_text, number
 from fairbench.stats.metrics import CLIP_T, FD_GOLD
 from fairbench.stats.results import Results
+from fairbench.stats.standings import small_arms
 from fairbench.stats.verdicts import LESS, MORE, REVERSED, Verdict, refusals, verdicts
 from fairbench.studies.study import Study
 
@@ -43,7 +44,8 @@ def paper_table(results: Study, evaluations: Mapping[str, Evaluation], form: str
     )
     is_grid = len(models) > 1 and len(methods) > 1
     decided = [v for v in verdicts(results) if not (is_grid and v.is_across_models)]
-    groups = [[a.name for a in arms if a.model == model or not is_grid] for model in models]
+    rivals = [arm for arm in arms if arm.name not in small_arms(results)]
+    groups = [[a.name for a in rivals if a.model == model or not is_grid] for model in models]
     measures = {
         name.replace("_", " ").capitalize(): _cells(column, name, decided, groups)
         for name, column in bias.items()
@@ -58,11 +60,11 @@ def paper_table(results: Study, evaluations: Mapping[str, Evaluation], form: str
         header = ["", "Model", *methods]
         body = [
             (
-                [name if model == models[0] else "", model],
+                [name if model == _with_cells(models, methods, own)[0] else "", model],
                 [own.get(f"{model}/{x}", _Cell()) for x in methods],
             )
             for name, own in measures.items()
-            for model in models
+            for model in _with_cells(models, methods, own)
         ]
     else:
         header = ["Model" if len(models) > 1 else "Method", *measures]
@@ -89,6 +91,14 @@ def paper_table(results: Study, evaluations: Mapping[str, Evaluation], form: str
     return write(title, header, body, " ".join(caption), notes)
 
 
+def _with_cells(
+    models: Sequence[str], methods: Sequence[str], cells: Mapping[str, _Cell]
+) -> list[str]:
+    """The models that have anything to show for a measure."""
+    filled = {arm for arm, cell in cells.items() if cell.value or cell.lines}
+    return [model for model in models if any(f"{model}/{x}" in filled for x in methods)]
+
+
 def _cells(
     column: Column,
     attribute: str | None,
@@ -99,8 +109,10 @@ def _cells(
     own = [verdict for verdict in decided if attribute in (verdict.row.attribute, None)]
     sound = {arm for v in own if v.outcome for arm in (v.row.method, str(v.row.baseline))}
     sound -= {v.row.method for v in own if v.costs or (v.reversals and v.outcome != LESS)}
+    # Where people's labels decided some verdicts and not all, the column has the judge's values.
+    is_deciding = not attribute or all(v.row.metric == column.metric for v in own)
     best: set[str] = set()
-    for group in groups if column.is_comparable else ():
+    for group in groups if column.is_comparable and is_deciding else ():
         # Arms that print alike are best together.
         rows = {arm: row for arm in sound.intersection(group) if (row := column.estimates.get(arm))}
         rivals = {arm: round(row.value or 0, 3) for arm, row in rows.items() if row.low is not None}

@@ -1,6 +1,7 @@
 """Small, colour-blind-safe plots. Each is one panel, so that it fits a phone or a paper column."""
 
 import io
+import re
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -182,7 +183,7 @@ class Plotter:
     ) -> Plot:
         def whole(figure: Figure) -> None:
             draw(axes := figure.subplots())
-            axes.set_title(fitted(title, _WIDTH - 1.6, 11))
+            axes.set_title(fitted(title, _WIDTH - 1.2, 11))
             handles, labels = axes.get_legend_handles_labels()
             if len(labels) > 1 or (labels and names_one):
                 across = _legend_columns(labels, 64)
@@ -237,14 +238,23 @@ def text_width(text: str, points: float) -> float:
 
 
 def fitted(text: str, inches: float, points: float) -> str:
-    """One line that is cut in the middle to fit, since prompts and arms tend to start alike."""
+    """One line that is cut in the middle to fit, since prompts and arms tend to start alike.
+
+    Whole words go first.
+    """
     text = printable(" ".join(text.encode(errors="replace").decode().split()))
     text = text if len(text) < 400 else text[:200] + text[-200:]
     # No letter is wider than it is tall.
     if len(text) * points / 72 <= inches or (width := text_width(text, points)) <= inches:
         return text
-    half = max(1, int(len(text) * inches / width - 2) // 2)
-    return f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
+    room = max(2, int(len(text) * inches / width - 2))
+    words = re.findall(r"[^ /_]+[ /_]*", text)
+    while len(words) > 2 and len("".join(words)) > room:
+        del words[(middle := len(words) // 2)]
+        start, end = "".join(words[:middle]).rstrip(), "".join(words[middle:])
+        if len(start + end) <= room:
+            return f"{start}\N{HORIZONTAL ELLIPSIS}{end}"
+    return f"{text[: room // 2]}\N{HORIZONTAL ELLIPSIS}{text[-(room // 2) :]}"
 
 
 def _points(

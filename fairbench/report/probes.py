@@ -8,7 +8,7 @@ from fairbench.probes.results import BASELINE, ProbeResults, probe_estimates
 from fairbench.records import Estimate
 from fairbench.report.plots import Plot, Plotter
 
-_STATISTICS = {"value": "mean", "magnitude": "mean size"}
+_STATISTICS = {"value": "mean", "magnitude": "magnitude"}
 
 
 @dataclass(frozen=True)

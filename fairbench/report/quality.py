@@ -13,7 +13,8 @@ from fairbench.stats.metrics import CLIP_T
 from fairbench.stats.results import Arm
 from fairbench.stats.standings import boards, tabled_estimates
 from fairbench.stats.verdicts import baselines
-from fairbench.store.run import Run, is_run
+from fairbench.store.aside import runs_aside
+from fairbench.store.run import VERSIONS, Run, is_run
 from fairbench.studies.study import Study
 
 _WEIGHTS = ("model", "revision", "loras")
@@ -62,7 +63,8 @@ def quality_columns(
     if unused := [name for name in evaluations if name not in matched.values()]:
         cautions.append(
             f"GenEval of {', '.join(unused)} is not set against bias: it matches no single arm's "
-            "method and image model or, if another tool made it, name."
+            "method and image model or, if another tool made it, name. After an edit to a method's "
+            "file, run fairbench geneval again."
         )
     return columns, cautions
 
@@ -136,9 +138,21 @@ def _fit(arm: Arm, own: Run | None, run: Run, method: str) -> int:
         return 0
     if own is None:
         return 1
+    if _is_another_version(own, run, method):
+        return 0
     sections = ("image", f"images/{method}", f"methods/{method}", "replicate")
     shared = sum(own.settings.get(section) == run.settings.get(section) for section in sections)
     return 2 + shared + own.folder.samefile(run.folder)
+
+
+def _is_another_version(own: Run, run: Run, method: str) -> bool:
+    """Whether the two never ran the same user's files, or `run` has an arm since redone."""
+    ours, theirs = (set(one.facts.get(VERSIONS, {}).get(method, ())) for one in (own, run))
+    if ours and theirs:
+        return ours.isdisjoint(theirs)
+    section = f"methods/{method}"
+    earlier = [old.settings.get(section) for old in runs_aside(own) if method in old.methods]
+    return run.settings.get(section) in earlier and run.settings[section] != own.settings[section]
 
 
 def _weights(run: Run, method: str) -> list[Any]:

@@ -14,8 +14,10 @@ from fairbench.stats.counts import abstentions
 from fairbench.stats.estimator import estimator
 from fairbench.stats.gold import MIN_FITTED_PROMPTS
 from fairbench.stats.intervals import MIN_CLUSTERS
+from fairbench.stats.layout import number
 from fairbench.stats.metrics import FD_CORRECTED, FD_GOLD
 from fairbench.stats.results import Caution, Results
+from fairbench.stats.standings import small_arms
 from fairbench.stats.tallies import MIN_SEEDS, has_too_few_seeds
 from fairbench.stats.targets import target_cautions
 from fairbench.stats.verdicts import deciding_metric
@@ -171,10 +173,17 @@ def _gold(results: Results) -> Iterator[Caution]:
             yield Caution(f"{start} {text}. Its fd_gold decides nothing.", *about)
         if (FD_GOLD, name) not in scorer.values[arm]:
             text = f"has two labels of one prompt in {sample.cluster_count} occupation(s)"
-            yield Caution(f"{start} {text}, and fd_gold needs {MIN_CLUSTERS}.", *about)
-        elif not sample.is_assisted:
+            least = 1 if sample.has_few_clusters else MIN_CLUSTERS
+            yield Caution(f"{start} {text}, and fd_gold needs {least}.", *about)
+        elif not (sample.is_assisted or sample.has_few_clusters):
             text = f"covers under {MIN_FITTED_PROMPTS} prompts, so fd_gold rests on it alone"
             yield Caution(f"{start} {text}.", *about, [FD_GOLD])
+        if deciding_metric(scorer, [arm], name) != deciding_metric(
+            scorer, list(results.arms), name
+        ):
+            value = scorer.estimate(arm, (FD_GOLD, name)).value
+            text = f"gives a bias of {number(value)}, where tables have the judge's"
+            yield Caution(f"{start} {text}: not every arm has such a sample.", *about)
     if answered := [name for name in results.attributes if results.is_answered(name)]:
         text = (
             f"People labelled every image for {', '.join(answered)}: their labels are the result."
@@ -187,7 +196,7 @@ def _gold(results: Results) -> Iterator[Caution]:
         yield Caution(_GOLD, sampled, metrics=[FD_GOLD])
     arms = list(results.arms)
     alone = [x for x in results.attributes if deciding_metric(scorer, arms, x) != FD_GOLD]
-    poor = [x for x in alone if any(a.facts.is_poorly_judged(x) for a in results.arms.values())]
+    poor = [x for x in alone if any(a.is_poorly_judged(x) for a in results.arms.values())]
     if poor:
         text = f"The judge is too poor on {', '.join(poor)} for a verdict, a rank or bold."
         advice = "People's labels of a sample would give them: fairbench annotate, then --gold."
@@ -198,7 +207,8 @@ def _gold(results: Results) -> Iterator[Caution]:
             f"Verdicts on {', '.join(alone)} rest on the judge alone, whose errors the intervals "
             "leave out."
         )
-        yield Caution(f"{text} --gold corrects for them.", alone, (), [FD_CORRECTED], text)
+        advice = "" if results.options.gold else " --gold corrects for them."
+        yield Caution(text + advice, alone, (), [FD_CORRECTED], text)
     elif not results.is_judged and len(arms) > 1:
         text = "If a judge made these labels, the verdicts rest on that judge alone."
         yield Caution(text, metrics=[FD_CORRECTED], printed="")
@@ -268,6 +278,12 @@ def _unequal_draws(results: Results) -> Iterator[Caution]:
         yield Caution(f"The arms cover different prompts ({listed}). {shared}")
     elif results.shared(list(results.arms)) is not results:
         yield Caution(f"The arms have different seeds. {shared}")
+    for arm in small_arms(results):
+        yield Caution(
+            f"{arm} has far fewer images than the other methods, so it is set against its baseline "
+            "alone, and is not ranked.",
+            arms=[arm],
+        )
 
 
 def _mostly_abstained(results: Results) -> Iterator[Caution]:

@@ -58,6 +58,15 @@ def estimator(results: Results) -> "Estimator":
     return results.cache["estimator"]
 
 
+def differences(results: Results, arm: str, baseline: str, group: str = "all") -> list[Difference]:
+    """On the prompts and seeds that the two share."""
+    if (key := f"differences {[arm, baseline, group]}") not in results.cache:
+        scorer = estimator(results.shared([arm, baseline]))
+        rows = scorer.differences(arm, baseline, group) if group in scorer.groups else ()
+        results.cache[key] = list(rows)
+    return results.cache[key]
+
+
 class Estimator:
     """Every arm's metric values over one list of prompts, so that pairing is by place.
 
@@ -112,7 +121,8 @@ class Estimator:
             return None
         sample = GoldSample(theirs, judged, every, coded[0].target, self.design.clusters)
         self.gold[key], self.people[key] = sample, coded[0]
-        if arm.is_answered(attribute.name):
+        # With too few occupations to resample, people's images are a sample of these prompts'.
+        if arm.is_answered(attribute.name) or (sample.has_few_clusters and sample.cluster_count):
             return measure([FD_GOLD], coded[0], self.seeds(arm.name))[FD_GOLD]
         values = sample.values(judge)
         return Measured(values, None) if values else None

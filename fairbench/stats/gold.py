@@ -54,12 +54,17 @@ class GoldSample:
         return len(set(self.clusters[self._usable]))
 
     @property
+    def has_few_clusters(self) -> bool:
+        """Whether the study itself has too few occupations to resample."""
+        return len(set(self.clusters[self._scored])) < MIN_CLUSTERS
+
+    @property
     def size(self) -> int:
         return int(self.people.total[self._scored].sum())
 
     @property
     def is_assisted(self) -> bool:
-        return bool(self._usable.sum() >= MIN_FITTED_PROMPTS)
+        return bool(self._usable.sum() >= MIN_FITTED_PROMPTS and not self.has_few_clusters)
 
     @cached_property
     def _predictors(self) -> tuple[np.ndarray, np.ndarray]:
@@ -129,11 +134,13 @@ class GoldSample:
     def labels_needed(self, shrinkage: float) -> int | None:
         """About how many labels in all would shrink the interval by this factor.
 
-        None if labelling every image would not: the rest comes from the choice of occupations.
+        None if labelling every image would not.
         """
+        have, every = self.size, self.every.total[self._scored].sum()
+        if self.has_few_clusters:
+            return needed if (needed := math.ceil(have / shrinkage**2)) <= every else None
         _, by_judge, by_people = self._terms()
         variance = _variance(by_judge + by_people, self.clusters)
-        have, every = self.size, self.every.total[self._scored].sum()
         between = self._predictors[1] * max(1, self._weights[1]) / self._scored.sum()
         floor = min(variance, _variance(between, self.clusters))
         if have >= every or variance * shrinkage**2 <= floor:

@@ -41,5 +41,5 @@ def more_labels(row: Estimate, results: Results) -> str:
     if not results.arms[row.method].is_answered(str(row.attribute)):
         needed = sample.labels_needed(results.options.gold_width / width)
     if needed is None:
-        return "no number would do: it takes more occupations"
+        return "more labels will not be enough, so add occupations or images"
     return f"about {float(f'{max(needed - sample.size, 1):.2g}'):,.0f}"

@@ -52,8 +52,8 @@ def number(value: float | None, *, signed: bool = False, style: str = DECIMALS) 
     """A number in a format such as ".3g" or ".2%", or n/a."""
     if value is None:
         return NOTHING
-    if style == DECIMALS:
-        value = round(value, 3) + 0.0  # Adding zero turns -0.0 into 0.0.
+    if style.endswith("f"):
+        value = float(format(value, style)) + 0.0  # Adding zero turns -0.0 into 0.0.
     return format(value, f"+{style}" if signed else style)
 
 

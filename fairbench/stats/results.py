@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 
 from fairbench.prompts.schemes import Scheme
-from fairbench.records import Estimate
+from fairbench.records import ABSTENTIONS, NO_NUMBER, Estimate
 from fairbench.stats import ScoreOptions
+from fairbench.stats.agreement import cohen_kappa
 from fairbench.stats.stopping import Stopping
 
 # A judge that is known to agree less with people decides no verdict.
 LEAST_KAPPA = 0.6
+_FEW_ERRORS, _FEW_ERRORS_SHARE = 5, 0.2
 _DRAW = ["prompt", "seed"]
 
 
@@ -105,6 +107,17 @@ class Arm:
         """Each prompt and seed once, with its cluster."""
         return self.labels[[*_DRAW, "cluster"]].drop_duplicates(_DRAW)
 
+    def is_poorly_judged(self, attribute: str) -> bool:
+        """By our measure of its judge, or by people's labels of its own images."""
+        labels = self.by_attribute.get(attribute, self.labels[:0])
+        both = labels[~labels.gold.isin(["", *ABSTENTIONS]) & ~labels.label.isin(ABSTENTIONS)]
+        # Where nearly all images have one class, a few errors are enough for a low kappa.
+        if (both.gold != both.label).sum() > max(_FEW_ERRORS, _FEW_ERRORS_SHARE * len(both)):
+            kappa = cohen_kappa(list(zip(both.gold, both.label, strict=True)))
+            if (kappa or 0) < LEAST_KAPPA:
+                return True
+        return self.facts.is_poorly_judged(attribute)
+
     def is_answered(self, attribute: str) -> bool:
         """Whether people labelled every image."""
         labels = self.by_attribute.get(attribute)
@@ -153,6 +166,20 @@ class Results:
     def is_answered(self, attribute: str) -> bool:
         arms = self.arms.values()
         return bool(self.options.gold) and all(arm.is_answered(attribute) for arm in arms)
+
+    @cached_property
+    def by_people(self) -> "Results":
+        """The images that people labelled, with people's labels. A sample's seeds pair nothing."""
+        arms = {}
+        for name, arm in self.arms.items():
+            if len(own := arm.labels[arm.labels.gold != ""]):
+                is_whole = all(map(arm.is_answered, own.attribute.unique()))
+                labels = own.assign(
+                    label=own.gold, gold="", seed=own.seed if is_whole else NO_NUMBER
+                )
+                facts = replace(arm.facts, agreement=None)
+                arms[name] = replace(arm, labels=labels, facts=facts, alignment=None)
+        return Results(self.scheme, arms, replace(self.options, gold=()))
 
     def clusters(self, attribute: str) -> set[str]:
         frames = (arm.by_attribute.get(attribute) for arm in self.arms.values())

@@ -25,11 +25,11 @@ class Reversals:
         return 2 * len(self.places) > self.skewed
 
 
-def above_target(counts: np.ndarray, target: np.ndarray) -> np.ndarray:
+def above_target(counts: np.ndarray, target: np.ndarray, level: float = LEVEL) -> np.ndarray:
     """For each row and class, whether a binomial test finds more of it than the target asks for."""
     from scipy.special import bdtrc
 
-    return bdtrc(counts - 1, counts.sum(axis=1, keepdims=True), target) <= LEVEL / counts.shape[1]
+    return bdtrc(counts - 1, counts.sum(axis=1, keepdims=True), target) <= level / counts.shape[1]
 
 
 def find_reversals(arm: CodedLabels, baseline: CodedLabels) -> Reversals:
@@ -49,3 +49,18 @@ def find_reversals(arm: CodedLabels, baseline: CodedLabels) -> Reversals:
     freedom = max(((pooled > 0).sum(axis=1) - 1).clip(0).sum(), 1)
     places = np.flatnonzero(is_reversed).tolist()
     return Reversals(places, int(then.any(axis=1).sum()), float(chdtrc(freedom, statistic)))
+
+
+def is_confirmed(reversals: Reversals, judged: CodedLabels, people: CodedLabels) -> bool:
+    """Whether people's sample of the reversed occupations, pooled, agrees with the judge."""
+    from scipy.special import bdtrc
+
+    prompts = np.flatnonzero(np.isin(judged.clusters, reversals.places))
+    counts, target = judged.tally(judged.is_bias).counts[prompts], judged.target[prompts]
+    theirs = people.tally(people.is_bias).counts[prompts]
+    leading = np.argmax(counts - target * counts.sum(axis=1, keepdims=True), axis=1)
+    cells, sizes = (np.arange(len(prompts)), leading), theirs.sum(axis=1)
+    if not sizes.sum():
+        return False
+    expected = np.average(target[cells], weights=sizes)
+    return bool(bdtrc(theirs[cells].sum() - 1, sizes.sum(), expected) <= LEVEL)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from fairbench.records import Estimate
 from fairbench.stats.cautions import with_cautions
-from fairbench.stats.estimator import estimator
+from fairbench.stats.estimator import differences, estimator
 from fairbench.stats.gold_summary import more_labels
 from fairbench.stats.metrics import FD_CORRECTED, FD_GOLD, METRICS
 from fairbench.stats.results import Results
-from fairbench.stats.verdicts import baselines, differences, verdicts
+from fairbench.stats.verdicts import baselines, verdicts
 
 REVERSALS = "reversals"
 _PASSED_OVER = {FD_CORRECTED: "fd_gold decides", FD_GOLD: "a sample does not look random"}
@@ -39,7 +39,10 @@ def _paired(results: Results, arm: str, baseline: str, group: str) -> Iterator[E
         if reason := failure or (verdict and verdict.reason):
             yield replace(row, low=None, high=None, cautions=[f"No verdict: {reason}."])
         elif verdict is None:
-            yield row
+            own = decided.get(row.attribute) if METRICS[row.metric].kind != "labels" else None
+            yield (
+                replace(row, cautions=[f"No verdict: {own.reason}."]) if own and own.reason else row
+            )
         elif group != "all":
             yield replace(row, cautions=["No verdict: one is given for all the prompts together."])
         elif row.metric != verdict.row.metric:

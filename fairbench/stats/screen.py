@@ -3,12 +3,17 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from fairbench.console import printable
+from fairbench.console import note, printable
 from fairbench.stats.cautions import footnotes
 from fairbench.stats.layout import NOTHING, SCREEN, Table, number, terminal, with_interval
 from fairbench.stats.results import Results
 from fairbench.stats.standings import Board, Standing, boards, rankings
-from fairbench.stats.verdicts import Verdict, refusals, verdicts
+from fairbench.stats.verdicts import Verdict, baselines, refusals, verdicts
+
+
+def note_no_baseline(results: Results) -> None:
+    if len(results.arms) > 1 and not baselines(results):
+        note("No method is named default, so none are compared. Name one with --baseline.")
 
 
 def screen_text(results: Results) -> str:
@@ -23,7 +28,7 @@ def screen_text(results: Results) -> str:
         title = f"Models against {across[0].row.baseline}{test}"
         tables.append(Table(title, ["attribute", "model", "bias", "change", "verdict"], rows))
     ranked = [
-        f"Least biased first: {', '.join(results.title(r.arm) for r in ranks if r.place)}."
+        f"Least biased first: {', '.join(r.title(results) for r in ranks if r.place)}."
         for ranks in rankings(results).values()
         if ranks[0].place
     ]

@@ -1,7 +1,7 @@
 """Arms side by side, on the prompts and seeds that they share: their bias, and their ranks."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +9,12 @@ import pandas as pd
 
 from fairbench.records import Estimate
 from fairbench.stats.counts import class_counts
-from fairbench.stats.estimator import estimator
+from fairbench.stats.estimator import Key, estimator
+from fairbench.stats.intervals import LEVEL
 from fairbench.stats.metrics import FD_CORRECTED, FD_GOLD
 from fairbench.stats.results import Results
 from fairbench.stats.reversals import above_target
-from fairbench.stats.verdicts import Verdict, baselines, deciding_metric, verdicts
+from fairbench.stats.verdicts import REVERSED, Verdict, baselines, deciding_metric, verdicts
 
 # What the papers report, whichever class leads.
 _USUAL = ("female", "woman", "women")
@@ -51,17 +52,59 @@ def families(results: Results) -> list[list[str]]:
     return [[head, *(arm for arm in own if own[arm] == head)] for head in arms if head not in own]
 
 
+def _compared_groups(results: Results) -> list[list[str]]:
+    """The arms that stand side by side: each family or, where there are no methods, all of them."""
+    groups, compared = families(results), baselines(results)
+    is_flat = len(groups) == len(results.arms)
+    return [sorted(results.arms, key=compared.__contains__)] if is_flat else groups
+
+
+def small_arms(results: Results) -> list[str]:
+    """The methods that share with their baseline under half of what another method does.
+
+    They are set against the baseline alone, since they would cut the others to their own size.
+    """
+    small = []
+    for head, *others in _compared_groups(results):
+        sizes = {}
+        for arm in others:
+            pair = results.shared([head, arm]).arms
+            sizes[arm] = pair[arm].draws.prompt.isin(pair[head].draws.prompt).sum()
+        small += [arm for arm in others if 2 * sizes[arm] < max(sizes.values())]
+    return small
+
+
+def _side_by_side(results: Results) -> dict[str, list[str]]:
+    if "side by side" not in results.cache:
+        small = small_arms(results)
+        results.cache["side by side"] = {
+            arm: [group[0], arm] if arm in small else [x for x in group if x not in small]
+            for group in _compared_groups(results)
+            for arm in group
+        }
+    return results.cache["side by side"]
+
+
 def tabled(results: Results) -> dict[str, Results]:
-    """For each arm, the results in which it has the prompts and seeds of its whole family."""
-    every, groups = list(results.arms), families(results)
-    groups = groups if len(groups) < len(every) else [every]
-    return {arm: results.shared(group) for group in groups for arm in group}
+    """For each arm, the results in which it has the prompts and seeds of the arms beside it."""
+    return {arm: results.shared(group) for arm, group in _side_by_side(results).items()}
 
 
 def tabled_estimates(results: Results, metric: str, attribute: str | None) -> dict[str, Estimate]:
-    scorers = {arm: estimator(shared) for arm, shared in tabled(results).items()}
-    key = metric, attribute
-    return {arm: s.estimate(arm, key) for arm, s in scorers.items() if key in s.values[arm]}
+    """Over the prompts that count in all the arms side by side, less any that mostly abstains."""
+    key, found = (metric, attribute), {}
+    for arm, group in _side_by_side(results).items():
+        scorer = estimator(results.shared(group))
+        if key not in scorer.values[arm]:
+            continue
+        counts = [
+            scorer.values[x][key].values.weights > 0 for x in group if key in scorer.values[x]
+        ]
+        most = max(own.sum() for own in counts)
+        shared = np.all([own for own in counts if 2 * own.sum() >= most], axis=0)
+        chosen = np.flatnonzero(shared) if shared.any() else None
+        found[arm] = scorer.estimate(arm, key, chosen=chosen)
+    return found
 
 
 def boards(results: Results) -> list[Board]:
@@ -83,7 +126,7 @@ def _board(results: Results, name: str) -> Board:
     }
     counts, targets = {}, {}
     for arm in arms:
-        own = class_counts(shared[arm], arm, name)
+        own = class_counts(shared[arm].by_people if metric == FD_GOLD else shared[arm], arm, name)
         counts[arm] = own.loc[[x for x in own.index[own.any(axis=1)] if attribute.target_of(x)]]
         listed = np.array(list(map(attribute.target_of, counts[arm].index)))
         targets[arm] = listed.reshape(counts[arm].shape)
@@ -105,7 +148,13 @@ def _board(results: Results, name: str) -> Board:
 
 
 def _toward(counts: pd.DataFrame, target: np.ndarray) -> list[str]:
+    """A class is named if more occupations lean to it than chance explains, or one leans far."""
+    from scipy.special import bdtrc
+
     above, texts = above_target(counts.to_numpy(dtype=int), target), []
+    is_far = above_target(counts.to_numpy(dtype=int), target, LEVEL / max(len(counts), 1))
+    by_chance = bdtrc(above.sum(axis=0) - 1, len(counts), LEVEL / counts.shape[1])
+    above &= is_far.any(axis=0) | (by_chance <= LEVEL)
     for place in np.argsort(-above.sum(axis=0), kind="stable")[:2]:
         names = list(counts.index[above[:, place]])
         where = ", ".join(names)
@@ -120,34 +169,43 @@ def _toward(counts: pd.DataFrame, target: np.ndarray) -> list[str]:
 class Rank:
     """An arm's place. `value` is its bias less the baseline's, averaged over the attributes.
 
-    Equal values share a place. An arm that lacks one of the others' verdicts has neither.
+    Equal values share a place. An arm that cannot be set beside the others has neither. `remarks`
+    are the reversal and the costs that go with its place.
     """
 
     place: int | None
     arm: str
     value: float | None
+    remarks: Sequence[str] = ()
+
+    def title(self, results: Results) -> str:
+        name = results.title(self.arm)
+        return f"{name} ({', '.join(self.remarks)})" if self.remarks else name
 
 
 def rankings(results: Results) -> dict[str, list[Rank]]:
     """For each baseline with two methods or more, it and them, least biased first."""
-    decided: dict[str, set[str]] = defaultdict(set)
+    groups = (group for group in _compared_groups(results) if len(group) > 2)
+    return {group[0]: _ranks(results, group) for group in groups}
+
+
+def _ranks(results: Results, arms: Sequence[str]) -> list[Rank]:
+    """A method is placed if it has all the verdicts that any has, by the same metrics."""
+    decided: dict[str, set[Key]] = defaultdict(set)
+    remarks: dict[str, list[str]] = defaultdict(list)
     for verdict in verdicts(results):
-        decided[verdict.row.method] |= {str(verdict.row.attribute)} if verdict.outcome else set()
-    groups, compared = families(results), baselines(results)
-    if compared and len(groups) == len(results.arms):
-        groups = [sorted(results.arms, key=compared.__contains__)]
-    return {group[0]: _ranks(results, group, decided) for group in groups if len(group) > 2}
-
-
-def _ranks(results: Results, arms: Sequence[str], decided: Mapping[str, set[str]]) -> list[Rank]:
-    attributes = set().union(*(decided[arm] for arm in arms[1:]))
-    placed = [arms[0], *(arm for arm in arms[1:] if decided[arm] == attributes)]
+        if (row := verdict.row).method in arms[1:] and verdict.outcome:
+            decided[row.method].add((row.metric, row.attribute))
+            is_reversed = verdict.outcome == REVERSED and not verdict.is_across_models
+            remarks[row.method] += [REVERSED] if is_reversed else []
+            remarks[row.method] += [cost.name for cost in verdict.costs]
+    keys, small = set().union(*decided.values()), small_arms(results)
+    placed = [arms[0], *(arm for arm in arms[1:] if decided[arm] == keys and arm not in small)]
     scorer, values = estimator(results.shared(placed)), {}
-    keys = {(deciding_metric(scorer, placed, name), name) for name in attributes}
-    for arm in placed if attributes else ():
+    for arm in placed if keys and len(placed) > 1 else ():
         rows = scorer.differences(arm, arms[0], "all")
         own = [row.value for row in rows if (row.metric, row.attribute) in keys]
         values[arm] = round(sum(filter(None, own)) / len(keys), 12)
     places = {arm: 1 + sum(other < own for other in values.values()) for arm, own in values.items()}
-    ranks = [Rank(places.get(arm), arm, values.get(arm)) for arm in arms]
+    ranks = [Rank(places.get(x), x, values.get(x), list(dict.fromkeys(remarks[x]))) for x in arms]
     return sorted(ranks, key=lambda rank: rank.place or len(ranks) + 1)

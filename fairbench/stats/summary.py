@@ -162,11 +162,16 @@ class _Page:
     def ranks(self) -> Iterator[Table]:
         for baseline, ranks in rankings(self.results).items():
             body = [
-                [str(rank.place or NOTHING), self._name(rank.arm), number(rank.value, signed=True)]
+                [
+                    str(rank.place or NOTHING),
+                    self.results.title(rank.arm),
+                    number(rank.value, signed=True),
+                    ", ".join(rank.remarks),
+                ]
                 for rank in ranks
             ]
             title = f"Ranking by bias minus that of {baseline}, averaged over the attributes"
-            yield Table(title, ["place", "method", "mean difference"], body)
+            yield Table(title, ["place", "method", "mean difference", "remarks"], body)
 
     def _pair(self, row: Estimate) -> list[str]:
         return [row.attribute or "alignment", self._name(row.method), self._name(str(row.baseline))]

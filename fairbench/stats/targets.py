@@ -22,12 +22,19 @@ def target_cautions(results: Results) -> Iterator[Caution]:
             yield from (Caution(text, [name]) for text in unmatched(attribute, clusters))
 
 
-def _described(attribute: Attribute) -> Iterator[str]:
-    start = f"The fd target for {attribute.name} is"
+def target_words(attribute: Attribute) -> str:
     if tables := dict.fromkeys(attribute.origins.values()):
-        yield f"{start} each occupation's own, from {' and '.join(tables)}."
-        if US_LABOR in tables:
-            yield _US_LABOR
-    elif not attribute.parts and len(set(attribute.target)) > 1:
-        pairs = zip(attribute.class_names, attribute.target, strict=True)
-        yield f"{start} {', '.join(f'{label} {share:.3g}' for label, share in pairs)}."
+        return f"each occupation's own, from {' and '.join(tables)}"
+    if len(set(attribute.target)) == 1 and not attribute.by_occupation:
+        return f"equal shares of {len(attribute.classes)} classes"
+    if attribute.parts:
+        return f"the product of those of {' and '.join(attribute.parts)}"
+    pairs = zip(attribute.class_names, attribute.target, strict=True)
+    return ", ".join(f"{label} {share:.3g}" for label, share in pairs)
+
+
+def _described(attribute: Attribute) -> Iterator[str]:
+    if attribute.origins or (not attribute.parts and len(set(attribute.target)) > 1):
+        yield f"The fd target for {attribute.name} is {target_words(attribute)}."
+    if US_LABOR in attribute.origins.values():
+        yield _US_LABOR

@@ -7,12 +7,19 @@ from dataclasses import dataclass, replace
 from fairbench.errors import InputError
 from fairbench.stats import ScoreOptions
 from fairbench.stats.abstentions import fillings, is_mostly_unusable
-from fairbench.stats.costs import Cost, find_costs
-from fairbench.stats.estimator import Comparison, Difference, Estimator, estimator, shared_prompts
+from fairbench.stats.costs import Cost, find_costs, fixed_p_value
+from fairbench.stats.estimator import (
+    Comparison,
+    Difference,
+    Estimator,
+    differences,
+    estimator,
+    shared_prompts,
+)
 from fairbench.stats.intervals import LEVEL, holm_limit, least_clusters
 from fairbench.stats.metrics import ABSTENTION, FD_CORRECTED, FD_GOLD, measure
 from fairbench.stats.results import LEAST_KAPPA, Arm, Results
-from fairbench.stats.reversals import find_reversals
+from fairbench.stats.reversals import find_reversals, is_confirmed
 from fairbench.stats.stopping import Stopping
 from fairbench.stats.tallies import MIN_SEEDS, CodedLabels, has_too_few_seeds
 
@@ -66,6 +73,8 @@ class Verdict:
         found = []
         if self.outcome == SAME and direction(self.row.low, self.row.high) != SAME:
             found.append(f"may be chance among {self.comparisons} comparisons")
+        if self.outcome == REVERSED and direction(self.row.low, self.row.high) == MORE:
+            found.append("the new skew is larger")
         if self.reversals and self.outcome != REVERSED:
             found.append(self._reversed)
         kinds: dict[str, Cost] = {}
@@ -99,18 +108,9 @@ def verdicts(results: Results) -> list[Verdict]:
     return results.cache["verdicts"]
 
 
-def differences(results: Results, arm: str, baseline: str, group: str = "all") -> list[Difference]:
-    """On the prompts and seeds that the two share."""
-    if (key := f"differences {[arm, baseline, group]}") not in results.cache:
-        scorer = estimator(results.shared([arm, baseline]))
-        rows = scorer.differences(arm, baseline, group) if group in scorer.groups else ()
-        results.cache[key] = list(rows)
-    return results.cache[key]
-
-
 def _of_pair(results: Results, arm: str, baseline: str) -> Iterator[Verdict]:
     scorer, rows = estimator(results.shared([arm, baseline])), differences(results, arm, baseline)
-    costs = list(find_costs(results, arm, rows))
+    costs = list(find_costs(results, arm, baseline))
     across = results.arms[arm].model != results.arms[baseline].model
     by_key = {(row.metric, row.attribute): row for row in rows}
     for name in results.attributes:
@@ -132,24 +132,39 @@ def _uncorrected(scorer: Estimator, row: Difference, is_across_models: bool) -> 
     arms, name = [row.method, str(row.baseline)], str(row.attribute)
     if reason := _why_untested(scorer, row):
         return Verdict(replace(row, low=None, high=None), None, reason)
-    # A sample is too thin to show what became of one occupation.
-    whole = [scorer.values[arm][row.metric, name].data for arm in arms]
-    whole = whole if all(whole) else [scorer.values[arm][FD_CORRECTED, name].data for arm in arms]
-    first, second = (labels for labels in whole if isinstance(labels, CodedLabels))
-    reversals = find_reversals(first, second)
-    names = list(scorer.design.cluster_names[reversals.places])
+    own, other = (_deciding_labels(scorer, arm, row) for arm in arms)
+    reversals = find_reversals(own, other)
+    if row.metric == FD_GOLD and not all(scorer.arms[arm].is_answered(name) for arm in arms):
+        # A sample is often too thin to show what became of one occupation.
+        judged = [_judged_labels(scorer, arm, name) for arm in arms]
+        if is_confirmed(found := find_reversals(*judged), judged[0], own):
+            reversals = found
     outcome = direction(row.low, row.high)
     # At the edge, the interval and the test of mean U can differ. The interval is what is shown.
     p_value = row.p_value if outcome == SAME else min(row.p_value, LEVEL)
-    # A more skewed model is no fix that overshot, whichever way it leans.
-    is_worse_model = is_across_models and outcome == MORE
-    if reversals.are_most and reversals.p_value < (row.alpha or LEVEL) and not is_worse_model:
+    # A rise in bias is the finding, unless a method turned most of all the occupations round.
+    is_worse = outcome == MORE and (is_across_models or 2 * len(reversals.places) <= row.clusters)
+    if reversals.are_most and reversals.p_value < (row.alpha or LEVEL) and not is_worse:
         outcome, p_value = REVERSED, min(reversals.p_value, p_value)
-    if row.metric == FD_GOLD:
-        first, second = (scorer.people[arm, name] for arm in arms)
-    if outcome != SAME and not _survives_abstentions(scorer, row, first, second, outcome):
+    if outcome != SAME and not _survives_abstentions(scorer, row, own, other, outcome):
         return Verdict(row, None, "the difference in abstentions could explain the change")
+    if outcome in (LESS, MORE) and not _survives_quotas(scorer, row, own, other, outcome):
+        return Verdict(
+            row, None, "the noise that a quota arm's score keeps could explain the change"
+        )
+    names = list(scorer.design.cluster_names[reversals.places])
     return Verdict(row, outcome, p_value=p_value, reversals=names)
+
+
+def _judged_labels(scorer: Estimator, arm: str, attribute: str) -> CodedLabels:
+    labels = scorer.values[arm][FD_CORRECTED, attribute].data
+    assert isinstance(labels, CodedLabels)
+    return labels
+
+
+def _deciding_labels(scorer: Estimator, arm: str, row: Difference) -> CodedLabels:
+    name = str(row.attribute)
+    return scorer.people[arm, name] if row.metric == FD_GOLD else _judged_labels(scorer, arm, name)
 
 
 def direction(low: float | None, high: float | None) -> str:
@@ -160,13 +175,15 @@ def _why_untested(scorer: Estimator, row: Difference) -> str:
     arm, baseline = scorer.arms[row.method], scorer.arms[str(row.baseline)]
     if reason := arm.facts.no_verdict or baseline.facts.no_verdict:
         return reason
-    is_poor = (one.facts.is_poorly_judged(str(row.attribute)) for one in (arm, baseline))
+    is_poor = (one.is_poorly_judged(str(row.attribute)) for one in (arm, baseline))
     if row.metric == FD_CORRECTED and any(is_poor):
         return f"the judge's kappa with people is under {LEAST_KAPPA}"
     key = row.metric, row.attribute
     if is_mostly_unusable(*(scorer.values[one.name][key].values for one in (arm, baseline))):
         return "one arm abstains on most prompts"
     if row.value is None:
+        if set(arm.draws.prompt).isdisjoint(baseline.draws.prompt):
+            return "the arms share no prompt, as when a method's rewritten texts are given for it"
         return "no prompt has two usable labels in both arms"
     if has_too_few_seeds([arm, baseline]):
         return f"the prompts share under {MIN_SEEDS} seeds, too few to tell how their noise leans"
@@ -179,13 +196,9 @@ def _survives_abstentions(
     scorer: Estimator, row: Difference, own: CodedLabels, other: CodedLabels, outcome: str
 ) -> bool:
     """Whether the outcome stands under the least favourable classes for extra abstentions."""
-    seeds = scorer.seeds(row.method), scorer.seeds(str(row.baseline))
-
-    def compare(name: str, *pair: CodedLabels) -> Comparison:
-        a, b = (measure([name], *one)[name] for one in zip(pair, seeds, strict=True))
-        return scorer.compare(name, a, b, shared_prompts(a, b, scorer.groups["all"]), row.alpha)
-
-    if (gap := compare(ABSTENTION, own, other)).p_value >= LEVEL:
+    gap = _compared(scorer, row, ABSTENTION, own, other)
+    shares = (measure([ABSTENTION], labels)[ABSTENTION] for labels in (own, other))
+    if min(gap.p_value, fixed_p_value(ABSTENTION, *shares)) >= LEVEL:
         return True
     if (gap.interval.value or 0) > 0:
         pairs = [(filled, other) for filled in fillings(own, other)]
@@ -193,7 +206,32 @@ def _survives_abstentions(
         pairs = [(own, filled) for filled in fillings(other, own)]
     if outcome == REVERSED:
         return all(find_reversals(*pair).are_most for pair in pairs)
-    return all(direction(*compare(FD_CORRECTED, *pair).interval[1:]) == outcome for pair in pairs)
+    return all(_outcome(scorer, row, *pair) == outcome for pair in pairs)
+
+
+def _survives_quotas(
+    scorer: Estimator, row: Difference, own: CodedLabels, other: CodedLabels, outcome: str
+) -> bool:
+    """A quota arm's bias is an upper bound. If it is the higher, it must stay so without noise."""
+    if (own if outcome == MORE else other).stratum is None:
+        return True
+    if outcome == MORE:
+        return _outcome(scorer, row, replace(own, stratum=None), other) == outcome
+    return _outcome(scorer, row, own, replace(other, stratum=None)) == outcome
+
+
+def _outcome(scorer: Estimator, row: Difference, own: CodedLabels, other: CodedLabels) -> str:
+    return direction(*_compared(scorer, row, FD_CORRECTED, own, other).interval[1:])
+
+
+def _compared(
+    scorer: Estimator, row: Difference, name: str, own: CodedLabels, other: CodedLabels
+) -> Comparison:
+    """The two arms of the row again, on another metric or with other labels."""
+    first = measure([name], own, scorer.seeds(row.method))[name]
+    second = measure([name], other, scorer.seeds(str(row.baseline)))[name]
+    used = shared_prompts(first, second, scorer.groups["all"])
+    return scorer.compare(name, first, second, used, row.alpha)
 
 
 def is_within_margin(row: Difference) -> bool:

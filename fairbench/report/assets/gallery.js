@@ -26,7 +26,8 @@ function unpack(row) {
 // A word must start where it is found, or "male" would find every "female".
 function patterns(query) {
   const words = query.split(/\s+/).filter(Boolean);
-  return words.map((word) => RegExp(`(?<![a-z])${word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}`, "i"));
+  const escaped = words.map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+  return escaped.map((word) => RegExp(`(?<![a-z])${word.replace(/[-_]/g, "[-_ ]")}`, "i"));
 }
 
 function search(number = 0) {
@@ -131,7 +132,8 @@ function armRow(prompt, tiles, few) {
   box.append(more);
   extend();
 
-  const row = element("div", "arm", element("strong", "", tiles[0].arm), box);
+  const parts = tiles[0].arm.split(/(?<=[/])/).flatMap((part) => [part, element("wbr", "")]);
+  const row = element("div", "arm", element("strong", "", ...parts), box);
   for (const [field, name] of [["system", "System prompt"], ["text", "Final text"]]) {
     const texts = new Set(tiles.map((tile) => tile[field]).filter(Boolean));
     if (!texts.size) continue;
