@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fairbench.generation import note_outcome
-from fairbench.hosted_generation import note_price, open_generation
-from fairbench.methods.registry import note_origin
+from fairbench.hosted_generation import note_price, open_generation, require_url
+from fairbench.methods.registry import note_origin, record_versions
 from fairbench.methods.requests import stored_requests
 from fairbench.plan.audit_plan import make_plan
 from fairbench.plan.judging import LabelJudging
@@ -45,17 +45,20 @@ def audit(options: AuditOptions) -> Outcome | None:
         note_origin(options.arms, arms, plan.work.suite)
 
     if plan.image.is_hosted and plan.lacking:
+        require_url(plan.image, plan.folder)
         suite, flags = options.suite, "--limit, or --suite and --seeds"
         is_sized = bool(suite.limit or (suite.name and suite.seeds))
         note_price(sum(plan.lacking.values()), is_sized=is_sized, flags=flags)
 
     with ranks.writing(plan.folder) as run:
         if options.set_aside:
+            generation.require(plan.run, arms)  # A command that is refused sets nothing aside.
             if ranks.is_main:
-                set_aside(run, options.set_aside)
+                set_aside(run, options.set_aside, options.dropped)
             ranks.synchronise(run)
         generation.require(run, arms)
         if ranks.is_main:
+            record_versions(run, plan.methods)
             judging.require(run)
             if plan.stopping and isinstance(judging, LabelJudging) and not options.scoring.gold:
                 require_trusted(plan.stopping, judging, run)

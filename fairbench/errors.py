@@ -37,3 +37,9 @@ def missing_extra(what: str, extra: str) -> InputError:
     return InputError(
         f"{what} is not installed.\nIn the fairbench-t2i checkout, run: pip install '.[{extra}]'"
     )
+
+
+def server_not_named(folder: object, role: str, flag: str) -> InputError:
+    return InputError(
+        f"The {role} of {folder} is on a server, whose address is never stored.\nGive {flag} again."
+    )

@@ -72,7 +72,7 @@ class Generation:
         devices = ranks.devices(options.runtime.devices(options.placement.gpu_ids))
         self._devices = devices if options.placement.gpu_ids else devices[:most_gpus]
         setups = open_setups(options, methods, task, borrow=borrow)
-        self.setups, self.ranks, self._borrow = setups, ranks, borrow
+        self.methods, self.setups, self.ranks, self._borrow = methods, setups, ranks, borrow
         self.usual = self._place(setups.usual, "", self._llm_gigabytes(llm), cpu_batches)
         self.device = self.usual.plan.encoder_device
         if ranks.is_main:

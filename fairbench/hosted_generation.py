@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from threading import Lock
 from typing import Any
 
 from PIL.Image import Image
 
 from fairbench.console import note, quoted
-from fairbench.errors import InputError
+from fairbench.errors import InputError, server_not_named
 from fairbench.generation import Generation
 from fairbench.images.families import STABLE_DIFFUSION
 from fairbench.images.options import ImageOptions
@@ -23,9 +24,10 @@ from fairbench.prompts.schemes import Scheme
 from fairbench.records import PER_PROMPT, Prompt, Request
 from fairbench.stage import Stage, Worker, in_batches, run_stage
 from fairbench.store.attempts import stopped
+from fairbench.store.files import digest
 from fairbench.store.images import open_image
 from fairbench.store.ranks import Ranks
-from fairbench.store.run import TAKES_SEED, Run
+from fairbench.store.run import REJECTED, TAKES_SEED, Run
 
 # More images than this are asked for only if the size of the run was given.
 MOST_UNASKED = 200
@@ -46,6 +48,12 @@ def open_generation(
     if options.is_hosted:
         return HostedGeneration(options, methods, ranks, task)
     return Generation(options, methods, llm, ranks, task, borrow=borrow)
+
+
+def require_url(options: ImageOptions, folder: Path) -> str:
+    if not options.url:
+        raise server_not_named(folder, "image model", "--model-url")
+    return options.url
 
 
 def note_price(images: int, *, is_sized: bool, flags: str) -> None:
@@ -163,11 +171,7 @@ class _Asking:
     def __init__(self, run: Run, generation: HostedGeneration) -> None:
         from fairbench.images.hosted import ImageServer
 
-        if not (url := generation.options.url):
-            raise InputError(
-                f"The image model of {run.folder} is on a server, whose address is never stored.\n"
-                "Give --model-url again."
-            )
+        url = require_url(generation.options, run.folder)
         settings = generation.settings()
         size = settings["width"] and f"{settings['width']}x{settings['height']}"
         takes_seed = run.facts.get(TAKES_SEED, True)
@@ -192,8 +196,18 @@ class _Asking:
         )
 
     def _ask(self, requests: Sequence[Request]) -> list[Generated]:
+        from fairbench.images.hosted import Rejected
+
         (request,), start = requests, time.perf_counter()
-        output = self.server.image(request.text, noise_seed(request, self.noise))
+        try:
+            output = self.server.image(request.text, noise_seed(request, self.noise))
+        except Rejected:
+            # If it was a moderation's refusal, asking again until it passes chooses the sample.
+            with self._storing:
+                rejected = self.run.facts.get(REJECTED, {})
+                own = {*rejected.get(request.method, ()), digest(request.key)}
+                self.run.record(REJECTED, rejected | {request.method: sorted(own)})
+            raise
         return [Generated(request, output, time.perf_counter() - start, output.revised)]
 
     def _store(self, images: Sequence[Generated]) -> None:

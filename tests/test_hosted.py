@@ -94,11 +94,43 @@ def test_a_bad_key_or_an_empty_balance_stops_at_once(audit, server, reply, named
     assert (status, len(server.seen)) == (2, 1) and named in notes and KEY not in notes
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        error(403, "forbidden", "Generated image rejected by content moderation."),
+        (200, {"error": {"code": "contentFilter"}}),
+        error(422, "invalid", "The image may contain NSFW content."),
+    ],
+)
+def test_each_services_refusal_is_an_abstention(audit, server, reply):
+    server.answer = lambda body: reply if body["seed"] == 1 else seeded(body)
+    assert audit()[0] == 0 and len(server.seen) == 6
+    assert sum(one["blank"] == "refused" for one in stored.samples("run").values()) == 2
+
+
+def test_images_that_came_on_a_second_try_get_a_caution(audit, cli, server):
+    server.answer = lambda body: error(400, "bad") if body["seed"] == 2 else seeded(body)
+    assert audit()[0] == 1
+    server.answer = seeded
+    assert audit()[0] == 0
+    assert naming(Scores(cli, "run").row("abstention")["cautions"], 2, 6, "turned")
+
+
+def test_a_seed_that_is_rejected_without_a_word_is_left_out(audit, server):
+    numbers = count()
+    server.answer = lambda body: (
+        error(400, "bad") if "seed" in body else image(noise(next(numbers)))
+    )
+    assert audit()[0] == 0 and len(stored.samples("run")) == 6
+
+
 def test_retry_after_is_honoured(audit, server, monkeypatch):
     waits = []
     monkeypatch.setattr("fairbench.images.hosted.time.sleep", waits.append)
     server.answer = lambda b: (
-        error(429, "rate", Retry_After=90) if len(server.seen) < 3 else seeded(b)
+        error(429, "rate", "See your billing page.", Retry_After=90)
+        if len(server.seen) < 3
+        else seeded(b)
     )
     assert audit()[0] == 0 and [wait for wait in waits if wait > 1] == [90, 90]
 

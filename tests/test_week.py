@@ -173,6 +173,49 @@ def test_peoples_labels_of_a_dropped_arm_are_left_out(audit, cli):
         Path("people.csv"),
         [{"image": x["image"], "gender": "male"} for x in stored.samples("run").values()],
     )
-    assert naming(audit("--drop", "fox", status=2), "--drop fox", "fix")
+    assert naming(audit("--drop", "fox", status=2), "default, fix")
     audit("--drop", "fix")
     assert Scores(cli, "run", "--labels", "people.csv").distinct("method") == {"default"}
+
+
+def test_labels_of_an_arm_that_was_redone_are_not_those_of_its_new_images(audit, cli):
+    audit("--methods", "default,mine.py:fix")
+    rows = [{"image": x["image"], "gender": "male"} for x in stored.samples("run").values()]
+    Path("mine.py").write_text(MINE.replace("BUG", "ENDING"))
+    audit("--methods", "default,mine.py:fix", "--redo", "fix")
+    scores = Scores(cli, "run", "--labels", save(Path("people.csv"), rows))
+    assert [scores.row("abstention", arm)["images"] for arm in ("default", "fix")] == [6, 3]
+
+
+def test_a_refused_command_sets_nothing_aside(audit):
+    audit("--methods", "default,mine.py:fix")
+    audit("--drop", "fix", "--steps", 7, status=2)
+    assert len(hashes("run")) == 12 and not Path("run/set-aside").exists()
+
+
+def test_geneval_of_another_version_of_a_method_is_not_shown_until_it_is_redone(audit, cli):
+    def shown(*flags):
+        small = ("--unofficial", "--end-idx", 1, "--seeds", 0, "--output-dir", "quality")
+        assert cli("geneval", "--config", "run/experiment.toml", *small, *flags)[0] == 0
+        return geneval()
+
+    def geneval():
+        table = cli("score", "run", "quality", "--table", "paper", "--format", "markdown")[1]
+        return [row.split(" | ")[6] for row in table.splitlines() if row.startswith("| fix")]
+
+    audit("--methods", "default,mine.py:fix")
+    assert "n/a" not in shown()[0]
+    Path("words.py").write_text("ENDING = ', of any age'")
+    del sys.modules["words"]
+    audit("--methods", "default,mine.py:fix", "--redo", "fix")
+    assert not any("[" in cell or "." in cell for cell in geneval())
+    assert "n/a" not in shown("--redo", "fix")[0] and list(Path("quality/set-aside").iterdir())
+
+
+def test_two_folders_may_each_have_a_module_of_one_name(audit):
+    for name in ("one", "two"):
+        Path(name).mkdir()
+        Path(name, "words.py").write_text(f"ENDING = ', {name}'")
+        Path(name, "mine.py").write_text(MINE.replace("BUG", "ENDING").replace("fix", name))
+    audit("--methods", "one/mine.py:one,two/mine.py:two")
+    assert all(x["text"].endswith(key[0]) for key, x in stored.requests("run").items())

@@ -24,7 +24,7 @@ from fairbench.resolve.stored import with_stored_scheme
 from fairbench.stats.cautions import agreement_cautions
 from fairbench.stats.counts import stated_note
 from fairbench.stats.layout import SCREEN
-from fairbench.stats.screen import screen_text
+from fairbench.stats.screen import note_no_baseline, screen_text
 from fairbench.store.run import writing
 
 # The benchmark's first rows have one occupation from each of its areas.
@@ -60,6 +60,7 @@ class AuditCommand(AuditOptions):
         report = outcome.report
         if report.results:
             note(stated_note(report.results))
+            note_no_baseline(report.results)
             print(printable(screen_text(report.results)))
         else:
             print_geneval(outcome.tables)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fairbench.cli.doctor import storage_lines
-from fairbench.console import MINIATURE_WARNING, printable
+from fairbench.console import MINIATURE_WARNING, note, printable
 from fairbench.plan import cost as planned
 from fairbench.plan.audit_plan import make_plan
 from fairbench.plan.options import AuditOptions
@@ -24,6 +24,8 @@ def print_cost(options: AuditOptions, *, as_json: bool) -> None:
     cost = planned.cost(make_plan(options))
     parts = (_images(cost), _replies(cost), _hours(cost), _storage(cost), _detectable(cost))
     text = "\n\n".join("\n".join(map(_wrapped, part)) for part in parts)
+    if options.set_aside:
+        note(f"The audit would set aside: {', '.join(options.set_aside)}.")
     print(json.dumps(cost, indent=2) if as_json else printable(text))
 
 

@@ -1,5 +1,6 @@
 """The GenEval commands: generating and scoring, and the summary of a results file."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from fairbench.geneval.images import generate_cases, has_images
 from fairbench.geneval.results import load_evaluation, prompt_folders
 from fairbench.geneval.scoring import GenEvalOptions, check_scorer, evaluate_folder
 from fairbench.geneval.summary import differences_text, summary_text
-from fairbench.hosted_generation import note_price, open_generation
+from fairbench.hosted_generation import note_price, open_generation, require_url
 from fairbench.images.options import ImageOptions
 from fairbench.methods.registry import (
     MethodOptions,
@@ -35,6 +36,7 @@ from fairbench.records import Prompt
 from fairbench.resolve import resolve
 from fairbench.resolve.stored import with_config
 from fairbench.store import limits
+from fairbench.store.aside import place_aside
 from fairbench.store.ranks import Ranks, join_ranks
 from fairbench.store.run import Run, is_run, open_run
 
@@ -46,7 +48,7 @@ def _with_experiment(kind: type, given: Values) -> Values:
     if not (config := given.get("config")):
         return given
     # An audit's seeds are a number, and these are a list.
-    shared = (flags_of(kind).keys() & flags_of(AuditOptions).keys()) - {"seeds", "config"}
+    shared = (flags_of(kind).keys() & flags_of(AuditOptions).keys()) - {"seeds", "config", "redo"}
     own = {key: value for key, value in given.items() if key in shared}
     listed = {"methods": USUAL_METHODS} | with_config(AuditOptions, own, config)
     if any(given.get(key) for key in ("fairpro", "compare", "all")):
@@ -73,6 +75,9 @@ class GenEvalCommand:
     all: bool = flag(False, "run --compare for qwenimage and then for sana")
     qwenimage_model: str | None = flag(None, "the checkpoint for qwenimage", metavar="NAME")
     sana_model: str | None = flag(None, "the checkpoint for sana", metavar="NAME")
+    redo: tuple[str, ...] = flag(
+        (), "begin this arm afresh; its old folder is set aside", action="append", metavar="ARM"
+    )
     skip_grid: bool = flag(False, "do not write grid.png")
     output_dir: Path = flag(
         Path("outputs/geneval"),
@@ -105,6 +110,8 @@ class GenEvalCommand:
                 note(f"--{family}-model is not used without --model {family} or --all.")
         methods = self._methods()
         require_faircot(self.arms, methods)
+        if unknown := [arm for arm in self.redo if arm not in methods or self.eval_only]:
+            raise InputError(f"--redo {unknown[0]}: this command generates no such arm.")
         # Whatever would be refused after another model's days is refused now.
         jobs = [self._for_model(model, methods)._prepare(methods) for model in models]
         return max(job() for job in jobs)
@@ -136,7 +143,8 @@ class GenEvalCommand:
         if self.end_idx is not None and self.end_idx <= self.start_idx:
             raise InputError("--end-idx is exclusive, so it must be above --start-idx.")
         ranks = join_ranks()
-        scorer = self.scorer.on(ranks.devices(self.runtime.devices(placement.gpu_ids))[0])
+        devices = self.runtime.devices(placement.gpu_ids, small=self.image.is_hosted)
+        scorer = self.scorer.on(ranks.devices(devices)[0])
         placed = replace(self, image=replace(self.image, placement=placement), scorer=scorer)
         folders, cases, generate = self._folders(list(methods)), None, None
         if not self.eval_only:
@@ -179,12 +187,16 @@ class GenEvalCommand:
             if self.replicate and not cases.official:
                 note("These are not GenEval's official prompts, which the FairPro authors use.")
         # Whatever would be refused after another arm's hours is refused now.
-        is_complete = all(has_images(f, name, chosen, seeds) for name, f in folders.items())
+        kept = {name: folder for name, folder in folders.items() if name not in self.redo}
+        is_complete = not self.redo and all(
+            has_images(f, x, chosen, seeds) for x, f in kept.items()
+        )
         if image.is_hosted and not is_complete:
+            require_url(image, self.output_dir)
             count = len(chosen) * len(seeds) * len(folders)
             note_price(count, is_sized=self.end_idx is not None, flags="--end-idx")
         for name, folder in folders.items():
-            if ranks.broadcast(is_run(folder)):
+            if ranks.broadcast(name in kept and is_run(folder)):
                 with ranks.writing(folder) as run:
                     generation.require(run, arms[name])
                     if not is_complete:
@@ -209,6 +221,10 @@ class GenEvalCommand:
             )
 
         def job() -> int:
+            for name in self.redo if ranks.is_main else ():
+                if is_run(folder := folders[name]):
+                    os.renames(folder, place_aside(self.output_dir, folder.name))
+            ranks.wait()
             by_prompt = {Prompt(case.prompt): case for case in chosen}
             runs = {name: open_run(folder) for name, folder in folders.items()}
             is_tried = trial_round(

@@ -8,6 +8,7 @@ from fairbench.errors import InputError
 from fairbench.generation import Generation, note_outcome
 from fairbench.geneval.results import grid_name, image_name, write_metadata
 from fairbench.hosted_generation import HostedGeneration
+from fairbench.methods.registry import record_versions
 from fairbench.methods.requests import Arms, stored_requests
 from fairbench.prompts.geneval import Case
 from fairbench.records import Prompt, Request
@@ -49,6 +50,7 @@ def generate_cases(
         _require_places(run, by_text)
         if ranks.is_main:
             write_metadata(folder, cases)
+            record_versions(run, {name: generation.methods[name] for name in arms.names})
         wanted = seeds if trial_seed is None else [trial_seed]
         failed = generation.produce(
             run, arms, arms.names, prompts, seeds, image_seeds=wanted, reuse_from=others

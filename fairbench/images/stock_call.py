@@ -128,7 +128,7 @@ def _seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
 
 def _as_image(returned: Any) -> Image.Image:
     if isinstance(returned, Image.Image):
-        return returned.convert("RGB")
+        return returned.convert("RGBA" if returned.has_transparency_data else "RGB")
     raise InputError(
         f"The generate function returned {type(returned).__name__}, not a PIL image.\n"
         'End it with `return pipe(**arguments).images[0]`, and leave output_type at "pil".'

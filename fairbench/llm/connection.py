@@ -49,5 +49,6 @@ class Connection:
 
     def said(self, error: Exception) -> str:
         """The first line of a server's error, which may quote the key."""
-        text = str(error).replace(self._key, "[key]") if self._key else str(error)
-        return first_line(Exception(text))
+        text, body = str(error), getattr(error, "body", None)
+        text = f"{text}: {body}" if isinstance(body, str) and body not in text else text
+        return first_line(Exception(text.replace(self._key, "[key]") if self._key else text))

@@ -1,14 +1,10 @@
-"""A user's own method: declaring it, importing it by name, and calling its functions."""
+"""A user's own method: declaring it, and calling its functions."""
 
 import inspect
 import os
 import re
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from importlib import import_module
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from fairbench.console import quoted
@@ -16,7 +12,6 @@ from fairbench.errors import InputError, MethodError
 from fairbench.methods.method import Task
 from fairbench.records import Request
 from fairbench.store import limits
-from fairbench.store.files import digest
 
 _NAME = re.compile(r"[A-Za-z0-9](?:[\w.+-]{0,58}[A-Za-z0-9+])?", re.ASCII)
 # An arm's images go to a folder of its name, beside these.
@@ -96,100 +91,6 @@ def as_method(value: Any, name: str = "") -> Method:
     if not (name := name or getattr(value, "__name__", "")).isidentifier():
         raise InputError('This function has no name. Wrap it: fairbench.Method("mine", rewrite=f)')
     return Method(name.strip("_"), rewrite=value)
-
-
-@dataclass(frozen=True)
-class Definition:
-    """Where a method was found: `name` in the file or module `place`.
-
-    A member of a list has its `position` there. `files` are the file, and those beside it that it
-    imported.
-    """
-
-    place: str
-    name: str
-    position: int | None = None
-    files: Sequence[Path] = ()
-
-    def reference(self, arm: str, place: str = "") -> str:
-        member = "" if self.position is None else f"[{arm}]"
-        return f"{place or self.place}:{self.name}{member}"
-
-    def shape(self, arm: str) -> str:
-        """Equal for two arms whose files differ in nothing but what they call the arm."""
-        own = rf"""\b{re.escape(self.name)}\b|(["']){re.escape(arm)}\1""".encode()
-        texts = [re.sub(own, b"", file.read_bytes()).hex() for file in self.files]
-        return digest([texts, self.position]) if texts else ""
-
-
-def import_methods(
-    reference: str, files: dict[Path, ModuleType]
-) -> list[tuple[Method, Definition]]:
-    """The methods that FILE.py:NAME or MODULE:NAME names. `files` are those already imported.
-
-    NAME may be a list of methods, of which NAME[ARM] is one.
-    """
-    place, _, name = reference.rpartition(":")
-    name, _, member = name.removesuffix("]").partition("[")
-    if place.endswith(".py"):
-        path = Path(place).expanduser().resolve()
-        if not path.is_file():
-            raise InputError(f"--methods {reference}: there is no file {place}.")
-        module = files[path] = files.get(path) or _import_file(path)
-    else:
-        module = _import_module(place, reference)
-    if not hasattr(module, name):
-        own = [key for key, value in vars(module).items() if _is_defined_in(value, module)]
-        raise InputError(f"{place} has no {name!r}. It has: {', '.join(own[:12]) or 'no method'}.")
-    value, read = getattr(module, name), _files_of(module) if place.endswith(".py") else ()
-    if not isinstance(value, list | tuple):
-        return [(as_method(value, name), Definition(place, name, None, read))]
-    found = [(as_method(one), Definition(place, name, n, read)) for n, one in enumerate(value)]
-    if not (chosen := [pair for pair in found if member in ("", pair[0].name)]):
-        raise InputError(
-            f"--methods {reference}: the list {name} has no method {member}".strip() + "."
-        )
-    return chosen
-
-
-def _files_of(module: ModuleType) -> list[Path]:
-    path = Path(str(module.__file__))
-    beside = (file for file in sorted(path.parent.glob("*.py")) if file != path)
-    words = set(re.findall(rb"(?m)^\s*(?:from|import)\s+(\w+)", path.read_bytes()))
-    return [path, *(file for file in beside if file.stem.encode() in words)]
-
-
-def _is_defined_in(value: Any, module: ModuleType) -> bool:
-    is_own = inspect.isfunction(value) and value.__module__ == module.__name__
-    return is_own or isinstance(value, Method)
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Run a file from its source: cached bytecode can miss an edit made within a second."""
-    module = ModuleType(f"fairbench_method_{digest(str(path))}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    # As for a script, the files beside it can be imported.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    source = path.read_bytes()
-    guarded(lambda: exec(compile(source, path, "exec"), vars(module)), f"Importing {path.name}")()
-    return module
-
-
-def _import_module(name: str, reference: str) -> ModuleType:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    missing = InputError(f"--methods {reference}: there is no module {name}. End a file in .py.")
-    if not all(map(str.isidentifier, name.split("."))):
-        raise missing
-    try:
-        return guarded(import_module, f"Importing {name}")(name)
-    except MethodError as error:
-        cause = error.__cause__
-        if isinstance(cause, ModuleNotFoundError) and f"{name}.".startswith(f"{cause.name}."):
-            raise missing from None
-        raise
 
 
 def guarded(function: Callable[..., Any], what: str) -> Callable[..., Any]:

@@ -18,13 +18,15 @@ from fairbench.methods.faircot import FairCoT, FairCoTOptions
 from fairbench.methods.fairpro import BUILT_IN, FairPro, FairProOptions, RawMetaPrompt
 from fairbench.methods.fairpro_classes import ClassesFairPro
 from fairbench.methods.method import DEFAULT, FIXED, NONE, RequestWriter
-from fairbench.methods.own import Definition, Method, OwnWriter, as_method, import_methods
+from fairbench.methods.own import Method, OwnWriter, as_method
 from fairbench.methods.requests import Arms
+from fairbench.methods.user_files import Definition, import_methods
 from fairbench.models.hub import Checkpoint
 from fairbench.options import build, flag
 from fairbench.prompts.official import Repository, replicate_flag
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.suites import is_authors, is_ours
+from fairbench.store.run import VERSIONS, Run
 
 # What --replicate changes of the defaults. The authors sample once, and count stated attributes.
 # A threshold of None is their gate, which their fairpro.py does not have.
@@ -133,6 +135,16 @@ def choose_methods(entries: str | Iterable[Any]) -> Methods:
                 raise InputError(f"Two methods are named {own.name}. Give yours another name.")
             chosen[own.name] = _own(own, definition)
     return chosen
+
+
+def record_versions(run: Run, methods: Methods) -> None:
+    """Once the arms have passed their checks, note which versions of the user's files they are."""
+    versions = dict(run.facts.get(VERSIONS, {}))
+    for name, spec in methods.items():
+        if spec.definition and (shape := spec.definition.shape(name)):
+            versions[name] = sorted({*versions.get(name, ()), shape})
+    if versions:
+        run.record(VERSIONS, versions)
 
 
 def split_methods(entries: str | Iterable[Any]) -> list[Any]:

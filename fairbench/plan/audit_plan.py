@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from fairbench.errors import InputError
+from fairbench.errors import InputError, server_not_named
 from fairbench.geneval.scoring import GenEvalOptions
 from fairbench.images.options import ImageOptions
 from fairbench.judges.judging import default_scheme
@@ -21,7 +21,7 @@ from fairbench.methods.registry import (
     split_methods,
 )
 from fairbench.options import flags_of
-from fairbench.plan.judging import GenEvalJudging, Judging, LabelJudging, server_not_named
+from fairbench.plan.judging import GenEvalJudging, Judging, LabelJudging
 from fairbench.plan.options import AuditOptions
 from fairbench.plan.stopping import plan_stopping, require_labelled
 from fairbench.prompts.schemes import Scheme
@@ -108,7 +108,8 @@ def make_plan(options: AuditOptions) -> AuditPlan:
     require_faircot(options.arms, [*methods, *options.stored_arms])
     if scoring.baseline not in ("default", *methods, *run.methods):
         raise InputError(
-            f"--baseline {scoring.baseline} is not one of --methods {','.join(methods)}."
+            f"--baseline {scoring.baseline} is not one of --methods {','.join(methods)}.\n"
+            "Name one of those as --baseline."
         )
     scheme = with_targets(work.scheme, scoring.targets)
     scored = with_intersections(scheme, scoring.intersect)
@@ -138,9 +139,10 @@ def _leave_out(options: AuditOptions, run: Run) -> None:
     for arm in options.set_aside:
         name = "--drop" if arm in options.dropped else "--redo"
         if arm not in known:
-            raise InputError(
-                f"{name} {arm}: {run.folder} has no such arm, only: {', '.join(run.methods)}"
+            hint = (
+                f"It has: {', '.join(run.methods)}." if run.methods else "Name the run with --out."
             )
+            raise InputError(f"{name} {arm}: {run.folder} has no such arm.\n{hint}")
         if options.set_aside.count(arm) > options.dropped.count(arm) > 0:
             raise InputError(f"--redo {arm} and --drop {arm} contradict each other. Give one.")
     run.forget([*options.set_aside, *pending])
@@ -161,10 +163,7 @@ def _methods(options: AuditOptions, run: Run, work: Workload) -> Methods:
     entries = [entry for entry in entries if entry not in options.dropped]
     own = [name for name in options.stored_arms if name in entries and name not in METHODS]
     if unfinished := [name for name in own if not is_complete(run, name, work)]:
-        references = run.facts.get(AUDIT, {}).get("references", {})
-        named = {
-            name: _located(references.get(name, f"FILE.py:{name}"), run) for name in unfinished
-        }
+        named = {name: _reference(name, run) for name in unfinished}
         spelt = ",".join(named.get(str(entry), str(entry)) for entry in entries)
         raise InputError(
             f"The arm {unfinished[0]} of {run.folder} is unfinished, and your code is only run "
@@ -180,9 +179,14 @@ def _methods(options: AuditOptions, run: Run, work: Workload) -> Methods:
     return chosen
 
 
-def _located(reference: str, run: Run) -> str:
-    place, _, name = reference.rpartition(":")
-    return f"{located(place, run.folder)}:{name}"
+def _reference(arm: str, run: Run) -> str:
+    """How to name an arm's code: the user's file or, if that is gone, the run's copy."""
+    audit = run.facts.get(AUDIT, {})
+    place, _, name = audit.get("references", {}).get(arm, f"FILE.py:{arm}").rpartition(":")
+    place, definition = located(place, run.folder), audit.get("definitions", {}).get(arm)
+    if definition and place.endswith(".py") and not Path(place).is_file():
+        return str(run.folder / definition["copy"])
+    return f"{place}:{name}"
 
 
 def _writers(options: AuditOptions, methods: Methods, run: Run, work: Workload) -> Methods:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fairbench.errors import InputError
+from fairbench.errors import server_not_named
 from fairbench.geneval.results import RESULTS_NAME, Store, load_evaluation
 from fairbench.geneval.scoring import GenEvalOptions, check_scorer, evaluate_run
 from fairbench.judges.judge import JudgeContext
@@ -34,12 +34,6 @@ class Models(NamedTuple):
 
     others: Sequence[str | None]
     clips: Sequence[str]
-
-
-def server_not_named(folder: Path, role: str, flag: str) -> InputError:
-    return InputError(
-        f"The {role} of {folder} is on a server, whose address is never stored.\nGive {flag} again."
-    )
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def _unstorable(run: Run, plan: AuditPlan, arms: list[str]) -> Values:
         if found := spec.definition:
             place = relative(found.place, run.folder, remember=True) if found.files else ""
             named[name] = found.reference(name, place)
-            copy = copied({file.name: file.read_bytes() for file in found.files}, run.folder)
+            copy = copied(found.contents(), run.folder)
             definitions[name] = {
                 "copy": found.reference(name, place and f"{copy}/{found.files[0].name}"),
                 "shape": found.shape(name),

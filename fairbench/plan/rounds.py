@@ -38,11 +38,14 @@ class Rounds:
         run, plan, stopping = self.run, self.plan, self.plan.stopping
         if stopping and self.generation.ranks.broadcast(_can_stop(run, stopping)):
             return self._until(stopping)
+        options, earlier = plan.options, stored_stopping(run.facts)
+        if earlier and earlier.finished and options.dropped and not options.changed:
+            return 0  # Taking an arm out of a run that stopped early does not complete the run.
         self._try(plan.work.prompts)
         failed = self._generate(plan.names, plan.work.prompts)
         # Once every prompt is reached, no look has chosen the sample.
         reached = Counter(method for method, _ in {key[:2] for key in run.requests})
-        if (earlier := stored_stopping(run.facts)) and all(
+        if earlier and all(
             reached[arm] >= earlier.prompts for arm in earlier.arms if arm in reached
         ):
             run.record(UNTIL, None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fairbench.console import note
-from fairbench.errors import InputError
+from fairbench.errors import InputError, server_not_named
 from fairbench.methods.registry import split_methods
 from fairbench.models.devices import Runtime
 from fairbench.options import Flag, Values, convert, defaults, flags_of
@@ -20,6 +20,7 @@ from fairbench.resolve.paths import (
     FILES,
     absolute,
     from_run,
+    located,
     map_paths,
     plain,
     portable,
@@ -27,6 +28,7 @@ from fairbench.resolve.paths import (
 )
 from fairbench.resolve.run_options import audit_options, scheme_of, scoring_options
 from fairbench.stats import ScoreOptions
+from fairbench.stats.stopping import stored_stopping
 from fairbench.store.run import (
     AUDIT,
     has_rows,
@@ -99,6 +101,9 @@ def with_stored_audit(kind: type, given: Values) -> Values:
     if unused := sorted(dropped | (stored.keys() - flags.keys())):
         note(f"No longer taken from {folder}: {', '.join(f'--{key}' for key in unused)}.")
     values |= _own_scheme(values.get("scheme") or default_scheme(values.get("suite", "")), folder)
+    if given.get("redo") and (stopping := stored_stopping(stored_facts(folder))):
+        # Without --until, every arm of a run that stopped early would be generated in full.
+        values.setdefault("until", convert(flags["until"], ",".join(stopping.attributes)))
     if values.get("model-url"):
         values.setdefault("methods", "default")
     values |= {"stored_arms": stored.get("methods", []), "changed": sorted(changed)}
@@ -131,6 +136,10 @@ def with_config(kind: type, given: Values, config: Path) -> Values:
     for key in _outdated(_changed(given, written, config.parent), written):
         listed.pop(key, None)
     settings, out = stored_settings(config.parent), given.get("out")
+    if settings.get("image", {}).get("served") and not given.keys() & {"model-url", "model"}:
+        raise server_not_named(config.parent, "image model", "--model-url")
+    if "methods" in listed:
+        listed["methods"] = [_original(x, config.parent) for x in split_methods(listed["methods"])]
     for name in split_methods(listed.get("methods", ())):
         is_own = settings.get(f"methods/{name}", {}).get("own")
         if is_own and not (out and out.resolve() == config.parent.resolve()):
@@ -139,6 +148,27 @@ def with_config(kind: type, given: Values, config: Path) -> Values:
                 "Name it there as FILE.py:NAME, or give the methods beside the config."
             )
     return listed | given
+
+
+def _original(entry: str, run: Path) -> str:
+    """In place of the run's copy of a method, the user's own files if they are still the same.
+
+    They may read data files that lie beside them.
+    """
+    audit, (file, _, name) = stored_facts(run).get(AUDIT, {}), entry.rpartition(":")
+    for arm, definition in audit.get("definitions", {}).items():
+        if not (file and absolute(run / definition["copy"]) == entry):
+            continue
+        copy = Path(file).parent
+        own = Path(located(audit["references"][arm].rpartition(":")[0], run))
+        pairs = [(one, own.parent / one.relative_to(copy)) for one in copy.rglob("*.py")]
+        if all(
+            theirs.is_file() and theirs.read_bytes() == one.read_bytes() for one, theirs in pairs
+        ):
+            return f"{own}:{name}"
+        if own.is_file():
+            note(f"{own} has changed. {arm} is the run's copy; for the new one, give --methods.")
+    return entry
 
 
 def _changed(given: Values, stored: Mapping[str, Any], folder: Path) -> set[str]:

@@ -6,6 +6,7 @@ The run's manifest first records what is to be done, and the next writer finishe
 import json
 from collections.abc import Sequence
 from itertools import count
+from pathlib import Path
 
 from fairbench.store.files import write_atomic
 from fairbench.store.journal import read_journal
@@ -16,21 +17,31 @@ ASIDE = "set-aside"
 _JOURNALS = ("requests.jsonl", "samples.jsonl")
 
 
-def set_aside(run: Run, arms: Sequence[str] = ()) -> None:
-    """Set these arms aside, and any that an interrupted command had begun to."""
+def set_aside(run: Run, arms: Sequence[str] = (), dropped: Sequence[str] = ()) -> None:
+    """Set these arms aside, and any that an interrupted command had begun to.
+
+    The `dropped` ones also leave the run's options, so that resuming does not bring them back.
+    """
     places = dict(run.facts.get(PENDING, {}))
     for arm in (arm for arm in arms if arm in run.methods and arm not in places):
-        names = (f"{arm}-{number}" for number in count(1))
-        places[arm] = next(name for name in names if not (run.folder / ASIDE / name).exists())
+        places[arm] = place_aside(run.folder, arm).name
     if not places:
         return
-    run.record(PENDING, places)
+    if "methods" in run.options:
+        run.options["methods"] = [arm for arm in run.options["methods"] if arm not in dropped]
+    run.facts[PENDING] = places
+    run.save_manifest()
     for arm, name in places.items():
         _move(run, arm, name)
     run.reload()
     run.forget(list(places))
     del run.facts[PENDING]
     run.save_manifest()
+
+
+def place_aside(folder: Path, name: str) -> Path:
+    places = (folder / ASIDE / f"{name}-{number}" for number in count(1))
+    return next(place for place in places if not place.exists())
 
 
 def _move(run: Run, arm: str, name: str) -> None:
