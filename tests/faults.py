@@ -282,6 +282,13 @@ def crash():
     raise RuntimeError("CUDA error: an illegal memory access")
 
 
+def outlast():
+    """Wait until the other rank has stopped, so as not to take the batches that it fails on."""
+    deadline = time.monotonic() + 50
+    while "failures in a row" not in Path("log").read_text() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
 def dawdle():
     """Stand still until rank 0 has done nine batches."""
     deadline = time.monotonic() + 60

@@ -70,7 +70,8 @@ def test_unlike_ranks_share_all_the_work_and_the_fast_one_does_more(stages, calm
 
 def test_a_rank_that_stops_leaves_no_other_waiting(stages, tmp_path):
     stage = stages["images"]
-    processes = faults.start(stage.arguments, tmp_path, stage.unit, 2, hooks={1: faults.crash})
+    hooks = {0: faults.outlast, 1: faults.crash}
+    processes = faults.start(stage.arguments, tmp_path, stage.unit, 2, hooks=hooks)
     for process in processes:
         process.join(60)
     assert [process.exitcode for process in processes] == [1, 1]
