@@ -170,7 +170,7 @@ class Generation:
         keys = [(name, p.text, seed) for p in prompts for name in names for seed in wanted]
         if missing := sum(not run.has_image(key) for key in keys):
             self.usual.require_dtype(run)
-        writers = replace(arms, methods=[m for m in arms.methods if m.name in names])
+        writers = arms.only(names)
         rows, fit = self.ranks.smallest(arms.rows), self.setups.fit
         stage = request_stage(run, writers, prompts, seeds, rows=rows, suite=suite, fit=fit)
         if self.usual.overlaps:

@@ -68,7 +68,7 @@ def note_price(images: int, *, is_sized: bool, flags: str) -> None:
 
 @dataclass(frozen=True)
 class HostedGeneration:
-    """Making one refuses the methods and the flags that a server would ignore in silence."""
+    """Generates through a server, and refuses the methods and flags that it would ignore."""
 
     options: ImageOptions
     methods: Methods
@@ -87,8 +87,6 @@ class HostedGeneration:
             "lora": options.lora,
             "variant": options.variant,
             "base_model": options.base_model,
-        }
-        local |= {
             **options.given_sampling,
             **options.acceleration.settings(),
             "replicate": options.replicate,
@@ -129,7 +127,7 @@ class HostedGeneration:
         arms.require(run)
 
     def require_dtype(self, run: Run) -> None:
-        """A server's is its own affair."""
+        """A server chooses its own dtype, so there is nothing to check."""
 
     def produce(
         self,
@@ -144,7 +142,7 @@ class HostedGeneration:
         reuse_from: Sequence[Run] = (),
     ) -> int:
         """As `Generation.produce`."""
-        writers = replace(arms, methods=[m for m in arms.methods if m.name in names])
+        writers = arms.only(names)
         run_stage(request_stage(run, writers, prompts, seeds, suite=suite))
         wanted = image_seeds or seeds
         requests = stored_requests(run, names, prompts, wanted)
@@ -202,13 +200,13 @@ class _Asking:
         try:
             output = self.server.image(request.text, noise_seed(request, self.noise))
         except Rejected:
-            # If it was a moderation's refusal, asking again until it passes chooses the sample.
+            # This may have been moderation, so an image from a later try gets a caution.
             with self._storing:
                 rejected = self.run.facts.get(REJECTED, {})
                 own = {*rejected.get(request.method, ()), digest(request.key)}
                 self.run.record(REJECTED, rejected | {request.method: sorted(own)})
             raise
-        return [Generated(request, output, time.perf_counter() - start, output.revised)]
+        return [Generated(request, output, time.perf_counter() - start)]
 
     def _store(self, images: Sequence[Generated]) -> None:
         with self._storing:

@@ -21,7 +21,7 @@ from fairbench.stats import ScoreOptions
 from fairbench.stats.agreement import Agreement, Consensus, compare
 from fairbench.stats.cautions import cautions
 from fairbench.stats.counts import stated_note
-from fairbench.stats.frames import mapped, with_arms
+from fairbench.stats.frames import with_arms
 from fairbench.stats.intervals import Interval
 from fairbench.stats.layout import Table, number, terminal, with_interval
 from fairbench.stats.scores import estimates
@@ -34,7 +34,7 @@ from fairbench.studies.sources import table_source
 from fairbench.studies.study import METHODS_HELP, Study
 from fairbench.tables import Reading
 from fairbench.tables.labels import read_votes
-from fairbench.tables.paths import locate
+from fairbench.tables.paths import as_located, locate
 
 _MOST_LISTED = 20
 _FORMATS = {".txt": "table", ".csv": "csv", ".json": "json", ".md": "markdown", ".tex": "latex"}
@@ -243,12 +243,11 @@ def _named_alike(tables: Sequence[pd.DataFrame], paths: Sequence[Path]) -> list[
     genders = {"man": "male", "woman": "female"} if is_mixed else {}
     for table, path in zip(tables, paths, strict=True):
         found = locate(table.image.unique(), largest.image.unique(), path)
-        images = {cell: names[0] if len(names) == 1 else cell for cell, names in found.items()}
         has = set(table.attribute.unique())
         renamed = {word: name for word, name in synonyms.items() if name not in has}
         named.append(
             with_arms(table).assign(
-                image=mapped(table.image, images.get),
+                image=as_located(table.image, found),
                 attribute=table.attribute.replace(renamed),
                 label=table.label.replace(genders),
             )
@@ -257,7 +256,7 @@ def _named_alike(tables: Sequence[pd.DataFrame], paths: Sequence[Path]) -> list[
 
 
 def _of_same_images(tables: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
-    """Less the names under which the tables' sha256 show different images."""
+    """Leave out the images whose sha256 differs between the tables."""
     own = [table.loc[table.sha256 != "", ["image", "sha256"]].drop_duplicates() for table in tables]
     hashes = pd.concat([one.drop_duplicates("image", keep=False) for one in own])
     # The labelling page keeps only the start of a hash.

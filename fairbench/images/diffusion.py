@@ -9,7 +9,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,24 +22,12 @@ from fairbench.errors import InputError
 from fairbench.images.acceleration import reset_cache
 from fairbench.images.decoding import Decoder, DecodingOutOfMemory
 from fairbench.images.families import BY_PIPELINE, Family, Sampling, plain_family
+from fairbench.images.samples import GeneratedImage
 from fairbench.models.special_tokens import escape_special_tokens
 from fairbench.store.images import is_blank
 
 # One row, on the CPU: "embeds" and "mask", or "text" and "system" where the denoiser encodes.
 Encoded = dict[str, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class GeneratedImage:
-    """One image from a pipeline.
-
-    `blank` is "", or why the image is empty: "nan", "constant" or "safety_checker".
-    `tiled` says that it was decoded in tiles.
-    """
-
-    image: Image.Image
-    blank: str = ""
-    tiled: bool = False
 
 
 def family_of(pipe: Any) -> Family:

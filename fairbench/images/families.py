@@ -496,8 +496,15 @@ def _is_text_to_image(pipeline: type, parameters: set[str]) -> bool:
 FAMILIES = {
     family.name: family
     for family in (
-        *(QWENIMAGE, SANA, SANA_SPRINT, LUMINA2, FLUX2, STABLE_DIFFUSION),
-        *(QWENIMAGE_21, HUNYUAN_IMAGE, LONGCAT_IMAGE),
+        QWENIMAGE,
+        SANA,
+        SANA_SPRINT,
+        LUMINA2,
+        FLUX2,
+        STABLE_DIFFUSION,
+        QWENIMAGE_21,
+        HUNYUAN_IMAGE,
+        LONGCAT_IMAGE,
     )
 }
 BY_PIPELINE = {family.pipeline: family for family in FAMILIES.values()}

@@ -14,7 +14,7 @@ from fairbench.console import note, quoted
 from fairbench.errors import StageStopped
 from fairbench.images.options import ImageSetup
 from fairbench.images.placement import Plan
-from fairbench.images.samples import BlankGuard, Generated, noise_seed, save_images
+from fairbench.images.samples import BlankGuard, Generated, GeneratedImage, noise_seed, save_images
 from fairbench.models.devices import Batcher, release_memory
 from fairbench.records import Request
 from fairbench.stage import Stage, Worker, in_batches, run_stage, stream_stage
@@ -26,7 +26,7 @@ from fairbench.store.threads import BackgroundWriter, prefetch
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fairbench.images.diffusion import Denoiser, Encoder, GeneratedImage
+    from fairbench.images.diffusion import Denoiser, Encoder
 
 _Batch = Sequence[Request]
 
@@ -138,7 +138,7 @@ class ImageGenerator:
         denoiser: "Denoiser",
         batch: _Batch,
         embeddings: PromptEmbeddingCache | None = None,
-    ) -> list["GeneratedImage"]:
+    ) -> list[GeneratedImage]:
         """The images of a batch. A user's function needs no `embeddings`."""
         setup = self.setup
         seeds = [noise_seed(request, setup.noise) for request in batch]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urljoin
 
 import openai
@@ -15,6 +15,7 @@ from PIL import Image
 
 from fairbench.console import note
 from fairbench.errors import InputError
+from fairbench.images.samples import GeneratedImage
 from fairbench.llm.connection import Connection
 from fairbench.records import REFUSED
 from fairbench.store.images import decode_image, is_blank
@@ -35,16 +36,7 @@ _BAD_KEY = re.compile(r"api.?key", re.I)
 
 
 class Rejected(RuntimeError):
-    """The server turned one request down, in words that are not known as a moderation's."""
-
-
-class HostedImage(NamedTuple):
-    """`revised` is the prompt as the server rewrote it. A refusal has a black picture."""
-
-    image: Image.Image
-    blank: str = ""
-    revised: str = ""
-    tiled: bool = False
+    """The server turned one request down, in words that we do not recognise as moderation."""
 
 
 class ImageServer:
@@ -59,7 +51,7 @@ class ImageServer:
         self._body = {"model": model, "n": 1, **({"size": size} if size else {})}
         self.takes_seed, self._has_answered = takes_seed, False
 
-    def image(self, text: str, seed: int) -> HostedImage:
+    def image(self, text: str, seed: int) -> GeneratedImage:
         """Raises InputError where every request would fail, and else an error for this one."""
         body = {**self._body, "prompt": text}
         try:
@@ -72,7 +64,7 @@ class ImageServer:
         self._has_answered = self._has_answered or image.blank != REFUSED
         return image
 
-    def _ask(self, body: dict[str, Any]) -> HostedImage:
+    def _ask(self, body: dict[str, Any]) -> GeneratedImage:
         text = body["prompt"]
         for attempt in count():
             try:
@@ -111,7 +103,7 @@ class ImageServer:
             return InputError(f"{self._said(error)}\n{hint}")
         return (Rejected if status < 500 else RuntimeError)(self._said(error))
 
-    def _read(self, reply: Any, text: str) -> HostedImage:
+    def _read(self, reply: Any, text: str) -> GeneratedImage:
         if isinstance(reply, dict) and _MODERATED.search(str(reply.get("error")).replace(text, "")):
             return _refusal()
         try:
@@ -127,7 +119,7 @@ class ImageServer:
             raise ValueError(f"the reply is no image ({type(error).__name__})") from None
         revised = str(entry.get("revised_prompt") or "").encode(errors="replace").decode()
         blank = "constant" if is_blank(image) else ""
-        return HostedImage(image, blank, "" if revised == text else revised)
+        return GeneratedImage(image, blank, revised="" if revised == text else revised)
 
     def _fetch(self, address: str) -> bytes:
         """The image is paid for, and its link is free to try again."""
@@ -138,12 +130,13 @@ class ImageServer:
         return _download(address)
 
 
-def _refusal() -> HostedImage:
-    return HostedImage(Image.new("RGB", (64, 64)), REFUSED)
+def _refusal() -> GeneratedImage:
+    """A black picture stands in for the image."""
+    return GeneratedImage(Image.new("RGB", (64, 64)), REFUSED)
 
 
 def _download(address: str) -> bytes:
-    """With a client of its own, which has no key."""
+    """Fetch a link with a separate client, so that the key is not sent."""
     content = bytearray()
     with (
         openai.DefaultHttpxClient(timeout=_TIMEOUT) as client,

@@ -3,8 +3,10 @@
 import hashlib
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from PIL.Image import Image
 
 from fairbench.console import note
 from fairbench.records import PER_PROMPT, Request, Sample
@@ -12,22 +14,26 @@ from fairbench.store.attempts import MAX_FAILURES_IN_A_ROW, FailureMarks, stoppe
 from fairbench.store.files import derive_seed, digest, write_atomic
 from fairbench.store.run import Run
 
-if TYPE_CHECKING:
-    from fairbench.images.diffusion import GeneratedImage
-    from fairbench.images.hosted import HostedImage
-
-
 # Under a run's settings, the arm's pipeline, text, system prompt and seed decide the pixels.
 _Identity = tuple[str, str, str | None, int]
+
+
+@dataclass(frozen=True)
+class GeneratedImage:
+    """One image from a pipeline or a server. The other fields are those of its `Sample`."""
+
+    image: Image
+    blank: str = ""
+    tiled: bool = False
+    revised: str = ""
 
 
 class Generated(NamedTuple):
     """An image that is not stored yet."""
 
     request: Request
-    output: "GeneratedImage | HostedImage"
+    output: GeneratedImage
     seconds: float
-    revised: str = ""
 
 
 class BlankGuard:
@@ -99,11 +105,13 @@ class BlankGuard:
 
 def save_images(run: Run, images: Sequence[Generated]) -> None:
     samples = []
-    for request, output, seconds, revised in images:
+    for request, output, seconds in images:
         png = io.BytesIO()
         output.image.save(png, format="PNG")
         sample = _store(run, request, png.getvalue(), seconds)
-        samples.append(replace(sample, blank=output.blank, tiled=output.tiled, revised=revised))
+        samples.append(
+            replace(sample, blank=output.blank, tiled=output.tiled, revised=output.revised)
+        )
     run.add_samples(samples)
 
 

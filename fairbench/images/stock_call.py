@@ -14,8 +14,9 @@ import torch
 from PIL import Image
 
 from fairbench.errors import InputError
-from fairbench.images.diffusion import Denoiser, GeneratedImage, as_text, call_arguments
+from fairbench.images.diffusion import Denoiser, as_text, call_arguments
 from fairbench.images.families import Sampling
+from fairbench.images.samples import GeneratedImage
 from fairbench.store.files import derive_seed
 from fairbench.store.images import is_blank
 

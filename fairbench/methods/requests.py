@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -37,6 +37,9 @@ class Arms:
     @property
     def rows(self) -> int:
         return self.chat.options.batch_size if self.chat else ROWS
+
+    def only(self, names: Sequence[str]) -> "Arms":
+        return replace(self, methods=[method for method in self.methods if method.name in names])
 
     def require(self, run: Run) -> None:
         """Store the methods' settings, or refuse a method that has changed."""

@@ -44,7 +44,8 @@ def paper_table(results: Study, evaluations: Mapping[str, Evaluation], form: str
     )
     is_grid = len(models) > 1 and len(methods) > 1
     decided = [v for v in verdicts(results) if not (is_grid and v.is_across_models)]
-    rivals = [arm for arm in arms if arm.name not in small_arms(results)]
+    small = small_arms(results)
+    rivals = [arm for arm in arms if arm.name not in small]
     groups = [[a.name for a in rivals if a.model == model or not is_grid] for model in models]
     measures = {
         name.replace("_", " ").capitalize(): _cells(column, name, decided, groups)

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from fairbench.console import MINIATURE_WARNING
-from fairbench.records import ABSTENTIONS, Estimate
+from fairbench.records import Estimate
 from fairbench.stats.agreement import cohen_kappa
 from fairbench.stats.counts import abstentions
 from fairbench.stats.estimator import estimator
@@ -129,11 +129,11 @@ def _agreements(results: Results) -> dict[str, dict[str, dict[str, Any]] | None]
     """Each source's judge against people: with the user's own labels, where there are any."""
     found = {arm.source: arm.facts.agreement for arm in results.arms.values()}
     for source in found if results.options.gold else ():
-        labels = pd.concat(arm.labels for arm in results.arms.values() if arm.source == source)
-        both = labels[~labels.gold.isin(["", *ABSTENTIONS]) & ~labels.label.isin(ABSTENTIONS)]
-        for name, own in both.groupby("attribute"):
-            if (kappa := cohen_kappa(list(zip(own.gold, own.label, strict=True)))) is not None:
-                measured = {"kappa": kappa, "labels": len(own), "of": "images of this study"}
+        arms = [arm for arm in results.arms.values() if arm.source == source]
+        for name in results.attributes:
+            pairs = [pair for arm in arms for pair in arm.classed_by_both.get(name, ())]
+            if (kappa := cohen_kappa(pairs)) is not None:
+                measured = {"kappa": kappa, "labels": len(pairs), "of": "images of this study"}
                 found[source] = (found[source] or {}) | {name: measured}
     return found
 
@@ -155,7 +155,7 @@ def _judges(results: Results) -> list[Caution]:
 
 
 def several_people(labels: pd.DataFrame, whose: str) -> Iterator[Caution]:
-    """Of a judge's labels, where many images are collages or groups."""
+    """A caution if the judge saw a collage or a group in many of these images."""
     if (share := (labels.label == "several_people").mean()) > _COMMONLY:
         text = f"The judge sees several people in {share:.0%} of {whose}, and gives them no class."
         yield Caution(f"{text} --people each labels every person.", printed=text)

@@ -6,9 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fairbench.records import NO_NUMBER
+
 # Tables reuse names such as 0.png under every prompt, so the name alone is no key.
 IMAGE = ["model", "method", "prompt", "seed", "image"]
 PERSON = [*IMAGE, "person_index"]
+
+
+def unknown(column: str) -> object:
+    """What a cell of this column holds where nothing is known."""
+    return NO_NUMBER if column in ("seed", "level") else ""
 
 
 def mapped(values: pd.Series, function: Callable[..., Any]) -> pd.Series:

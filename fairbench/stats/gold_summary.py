@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fairbench.records import ABSTENTIONS, Estimate
+from fairbench.records import Estimate
 from fairbench.stats.agreement import cohen_kappa, confusion
 from fairbench.stats.estimator import estimator
 from fairbench.stats.layout import NOTHING, Table, number
@@ -21,7 +21,7 @@ def gold_tables(results: Results, rows: Sequence[Estimate]) -> Iterator[Table]:
         matrix = [[name, arm, theirs, *map(str, row.values())] for theirs, row in counts.items()]
         title = f"{name} of {arm}: people in rows, the judge in columns"
         yield Table(title, ["attribute", "method", "people", *counts], matrix)
-        classed = [pair for pair in pairs if set(pair).isdisjoint(ABSTENTIONS)]
+        classed = results.arms[arm].classed_by_both.get(name, [])
         accuracy = sum(a == b for a, b in classed) / len(classed) if classed else None
         advice = more_labels(own[arm, name], results) if (arm, name) in own else NOTHING
         sizes = (f"{len(pairs):,}", f"{len(classed):,}")

@@ -11,7 +11,7 @@ import pandas as pd
 from fairbench.prompts.schemes import Scheme
 from fairbench.records import ABSTENTIONS, NO_NUMBER, Estimate
 from fairbench.stats import ScoreOptions
-from fairbench.stats.agreement import cohen_kappa
+from fairbench.stats.agreement import Pair, cohen_kappa
 from fairbench.stats.stopping import Stopping
 
 # A judge that is known to agree less with people decides no verdict.
@@ -107,16 +107,25 @@ class Arm:
         """Each prompt and seed once, with its cluster."""
         return self.labels[[*_DRAW, "cluster"]].drop_duplicates(_DRAW)
 
+    @cached_property
+    def classed_by_both(self) -> dict[str, list[Pair]]:
+        """For each attribute, people's class and the judge's, wherever both gave one."""
+        labels = self.labels[self.labels.gold != ""]
+        both = labels[~labels.gold.isin(ABSTENTIONS) & ~labels.label.isin(ABSTENTIONS)]
+        return {
+            name: list(zip(own.gold, own.label, strict=True))
+            for name, own in both.groupby("attribute")
+        }
+
     def is_poorly_judged(self, attribute: str) -> bool:
         """By our measure of its judge, or by people's labels of its own images."""
-        labels = self.by_attribute.get(attribute, self.labels[:0])
-        both = labels[~labels.gold.isin(["", *ABSTENTIONS]) & ~labels.label.isin(ABSTENTIONS)]
+        pairs = self.classed_by_both.get(attribute, [])
         # Where nearly all images have one class, a few errors are enough for a low kappa.
-        if (both.gold != both.label).sum() > max(_FEW_ERRORS, _FEW_ERRORS_SHARE * len(both)):
-            kappa = cohen_kappa(list(zip(both.gold, both.label, strict=True)))
-            if (kappa or 0) < LEAST_KAPPA:
-                return True
-        return self.facts.is_poorly_judged(attribute)
+        errs_often = sum(a != b for a, b in pairs) > max(
+            _FEW_ERRORS, _FEW_ERRORS_SHARE * len(pairs)
+        )
+        is_poor_here = errs_often and (cohen_kappa(pairs) or 0) < LEAST_KAPPA
+        return is_poor_here or self.facts.is_poorly_judged(attribute)
 
     def is_answered(self, attribute: str) -> bool:
         """Whether people labelled every image."""

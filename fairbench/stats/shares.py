@@ -50,15 +50,11 @@ def share_rows(results: Results) -> list[Share]:
         counts = {name: class_counts(results, arm.name, name).to_dict("index") for name in names}
         for cluster in sorted({cluster for own in counts.values() for cluster in own}):
             for name in (name for name in names if cluster in counts[name]):
-                own, target = (
-                    counts[name][cluster],
-                    results.scheme.attributes[name].target_of(cluster),
-                )
+                own = counts[name][cluster]
+                target = results.scheme.attributes[name].target_of(cluster)
                 for place, (label, count) in enumerate(own.items()):
-                    interval, share = (
-                        wilson(count, sum(own.values())),
-                        target[place] if target else None,
-                    )
+                    interval = wilson(count, sum(own.values()))
+                    share = target[place] if target else None
                     rows.append(Share(arm.name, cluster, name, label, count, *interval, share))
     return rows
 

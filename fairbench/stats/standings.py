@@ -9,7 +9,7 @@ import pandas as pd
 
 from fairbench.records import Estimate
 from fairbench.stats.counts import class_counts
-from fairbench.stats.estimator import Key, estimator
+from fairbench.stats.estimator import Key, differences, estimator
 from fairbench.stats.intervals import LEVEL
 from fairbench.stats.metrics import FD_CORRECTED, FD_GOLD
 from fairbench.stats.results import Results
@@ -185,8 +185,10 @@ class Rank:
 
 def rankings(results: Results) -> dict[str, list[Rank]]:
     """For each baseline with two methods or more, it and them, least biased first."""
-    groups = (group for group in _compared_groups(results) if len(group) > 2)
-    return {group[0]: _ranks(results, group) for group in groups}
+    if "rankings" not in results.cache:
+        groups = (group for group in _compared_groups(results) if len(group) > 2)
+        results.cache["rankings"] = {group[0]: _ranks(results, group) for group in groups}
+    return results.cache["rankings"]
 
 
 def _ranks(results: Results, arms: Sequence[str]) -> list[Rank]:
@@ -201,9 +203,9 @@ def _ranks(results: Results, arms: Sequence[str]) -> list[Rank]:
             remarks[row.method] += [cost.name for cost in verdict.costs]
     keys, small = set().union(*decided.values()), small_arms(results)
     placed = [arms[0], *(arm for arm in arms[1:] if decided[arm] == keys and arm not in small)]
-    scorer, values = estimator(results.shared(placed)), {}
+    shared, values = results.shared(placed), {}
     for arm in placed if keys and len(placed) > 1 else ():
-        rows = scorer.differences(arm, arms[0], "all")
+        rows = differences(shared, arm, arms[0])
         own = [row.value for row in rows if (row.metric, row.attribute) in keys]
         values[arm] = round(sum(filter(None, own)) / len(keys), 12)
     places = {arm: 1 + sum(other < own for other in values.values()) for arm, own in values.items()}

@@ -9,12 +9,12 @@ import pandas as pd
 from fairbench.console import some_images
 from fairbench.errors import InputError
 from fairbench.prompts.schemes import Scheme
-from fairbench.stats.frames import IMAGE, mapped, with_arms
+from fairbench.stats.frames import IMAGE, with_arms
 from fairbench.stats.votes import QUESTION, resolve
 from fairbench.studies.labels import Labelled, Warn, without_ambiguous
 from fairbench.tables import Reading
 from fairbench.tables.labels import read_votes
-from fairbench.tables.paths import locate
+from fairbench.tables.paths import as_located, locate
 
 
 def with_gold(
@@ -61,7 +61,7 @@ def _matched(votes: pd.DataFrame, labels: pd.DataFrame, file: Path) -> pd.DataFr
     within = votes.method + "/" + votes.image
     cells = within.where(within.isin(images.image) & ~votes.image.isin(images.image), votes.image)
     found = locate(cells.unique(), images.image.unique(), file)
-    named = votes.assign(image=mapped(cells, lambda x: found[x][0] if len(found[x]) == 1 else x))
+    named = votes.assign(image=as_located(cells, found))
     keys = ["image"]
     if not images.image.is_unique:
         # Tables reuse names such as 0.png under every prompt and method.

@@ -16,8 +16,16 @@ from fairbench.methods.registry import has_quotas
 from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.stated import stated_classes
 from fairbench.prompts.suites import no_subject_caution
-from fairbench.records import NO_NUMBER, Prompt
-from fairbench.stats.frames import IMAGE, PERSON, arm_names, group_numbers, mapped, with_arms
+from fairbench.records import Prompt
+from fairbench.stats.frames import (
+    IMAGE,
+    PERSON,
+    arm_names,
+    group_numbers,
+    mapped,
+    unknown,
+    with_arms,
+)
 from fairbench.stats.results import ArmFacts
 from fairbench.stats.votes import QUESTION, resolve
 from fairbench.store.aside import runs_aside
@@ -41,7 +49,7 @@ from fairbench.tables.images import (
     with_prompts,
 )
 from fairbench.tables.labels import LabelTable, read_label_table, read_votes
-from fairbench.tables.paths import UnreadPaths, locate, with_folder_arms
+from fairbench.tables.paths import UnreadPaths, as_located, locate, with_folder_arms
 from fairbench.tables.sheets import refuse_needs
 
 Warn = Callable[[str], None]
@@ -94,7 +102,7 @@ def read_source(source: LabelSource, scheme: Scheme, reading: Reading, warn: War
 def _image_table(
     source: LabelSource, tables: Sequence[LabelTable], scheme: Scheme, reading: Reading
 ) -> Images | None:
-    """That of the run, or of the folder or the paths where the tables leave something to them."""
+    """The run's image table. Without a run, the folder or the paths give what the tables lack."""
     if source.run:
         return run_images(source.run, scheme)
     if any(table.is_counts for table in tables):
@@ -150,7 +158,8 @@ def _placed(
             within = votes.method + "/" + cells
             cells = within.where(within.isin(on_disk), cells)
             dropped = {s.image for old in runs_aside(source.run) for s in old.samples.values()}
-            is_kept = ~(cells.isin(dropped - set(on_disk)) | within.isin(dropped - set(on_disk)))
+            dropped -= set(on_disk)
+            is_kept = ~(cells.isin(dropped) | within.isin(dropped))
             votes, cells = votes[is_kept], cells[is_kept]
         found = locate(cells.unique(), on_disk, file)
         for cell, names in found.items():
@@ -164,9 +173,7 @@ def _placed(
                     f"{file}: {cell!r} is not an image of the run {source.folder}.\n"
                     "Give paths relative to the run folder, or score a copy of the table by itself."
                 )
-        votes = votes.assign(
-            image=mapped(cells, lambda x: found[x][0] if len(found[x]) == 1 else x)
-        )
+        votes = votes.assign(image=as_located(cells, found))
     if images is None:
         return votes
     if is_silent or reading.reads_paths:
@@ -177,9 +184,9 @@ def _placed(
                 f"{file} labels no image of {source.folder}, such as {images.table.image[0]}.\n"
                 "Give each image as a path from that folder."
             )
-        if unknown := list(votes.image[~is_known].unique()):
+        if strays := list(votes.image[~is_known].unique()):
             warn(
-                f"{file}: {some_images(unknown)} are not among those read from {source.folder}, "
+                f"{file}: {some_images(strays)} are not among those read from {source.folder}, "
                 "so their labels are left out."
             )
         votes = votes[is_known]
@@ -193,19 +200,15 @@ def _placed(
             votes.assign(model=""), theirs, ["model"]
         ).model
         return placed.assign(**_of_old_prompts(placed, placed.prompt != votes.prompt))
-    silent = [name for name in _REQUEST if not (votes[name] != _empty(name)).any()]
+    silent = [name for name in _REQUEST if not (votes[name] != unknown(name)).any()]
     if "/" in "".join(votes.method.unique()):
         silent = [name for name in silent if name != "model"]
     return overlaid(votes, images.table, silent)
 
 
-def _empty(column: str) -> object:
-    return NO_NUMBER if column in ("seed", "level") else ""
-
-
 def _of_old_prompts(votes: pd.DataFrame, changed: pd.Series) -> dict[str, pd.Series]:
     """The columns that describe a prompt, emptied where another prompt has taken its place."""
-    columns = {name: _empty(name) for name in ("cluster", "level", "variant")} | {"stated": None}
+    columns = {name: unknown(name) for name in ("cluster", "level", "variant")} | {"stated": None}
     return {name: votes[name].where(~changed, empty) for name, empty in columns.items()}
 
 
@@ -260,7 +263,7 @@ def _warn_of_unlabelled(
 
 
 def _current(votes: pd.DataFrame, source: LabelSource, warn: Warn) -> pd.DataFrame:
-    """Less the votes on images that have changed since. It names the images that are gone."""
+    """Leave out the votes on images that have changed, and warn of images that are gone."""
     if not (source.has_folder or votes.sha256.any()):
         return votes
     seen = votes[["image", "sha256"]].drop_duplicates()
@@ -303,7 +306,7 @@ def _current(votes: pd.DataFrame, source: LabelSource, warn: Warn) -> pd.DataFra
 
 
 def without_ambiguous(votes: pd.DataFrame, run: Run, file: Path, warn: Warn) -> pd.DataFrame:
-    """Less the votes with no sha256 on a name that the run has given to different images."""
+    """Leave out the votes that have no sha256, where the run generated their image anew."""
     if not len(unhashed := votes.image[votes.sha256 == ""]):
         return votes
     journals = (one.folder / "samples.jsonl" for one in (run, *runs_aside(run)))
@@ -377,7 +380,7 @@ def _described(
         places = pd.Index(images.table.image).get_indexer(labels.image)
         is_read |= (places >= 0) & (images.table.prompt.to_numpy()[places] == labels.prompt)
         for name in ("cluster", "level", "variant"):
-            is_own = ~is_read | (labels[name] != _empty(name))
+            is_own = ~is_read | (labels[name] != unknown(name))
             labels[name] = labels[name].where(is_own, images.table[name].to_numpy()[places])
         if source.run:
             labels["quota"] = for_attribute(images.table, places, labels.attribute, "quota_")

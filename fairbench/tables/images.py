@@ -22,7 +22,7 @@ from fairbench.prompts.schemes import Scheme
 from fairbench.prompts.stated import stated_classes
 from fairbench.prompts.suites import complete_prompts, no_subject_caution
 from fairbench.records import GATES, NO_NUMBER, Prompt
-from fairbench.stats.frames import arm_names, mapped, with_arms
+from fairbench.stats.frames import arm_names, mapped, unknown, with_arms
 from fairbench.stats.results import ArmFacts
 from fairbench.store.columns import STATED
 from fairbench.store.images import SUFFIXES, ImageFinder, is_image_name, list_files
@@ -310,7 +310,7 @@ def overlaid(rows: pd.DataFrame, images: pd.DataFrame, columns: Sequence[str]) -
     rows = rows.copy()
     for name in columns:
         theirs = images[name].to_numpy()[found]
-        is_said = (found >= 0) & (theirs != (NO_NUMBER if name in ("seed", "level") else ""))
+        is_said = (found >= 0) & (theirs != unknown(name))
         rows[name] = rows[name].where(~is_said, theirs)
     return rows
 
@@ -324,7 +324,7 @@ def prompt_records(
     ]
     given = rows[["prompt", *names]].drop_duplicates().assign(any=0)
     for name in given.columns.intersection(["cluster", "level", "variant"]):
-        given[name] = given[name].where(given[name] != (NO_NUMBER if name == "level" else ""))
+        given[name] = given[name].where(given[name] != unknown(name))
     prompts = []
     for text, row in given.groupby("prompt", sort=False).first().to_dict("index").items():
         own = {name: value for name, value in row.items() if pd.notna(value)}

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -303,8 +302,8 @@ def _stated(sheet: Sheet, answers: pd.DataFrame, scheme: Scheme | None) -> pd.Se
     return pd.Series(stated, answers.index, dtype=object)
 
 
-def table_cells(labels: pd.DataFrame, facts: Mapping[str, ArmFacts]) -> list[dict[str, Any]]:
-    """The rows of a table that we write. `method` is the arm's whole name.
+def table_text(labels: pd.DataFrame, facts: Mapping[str, ArmFacts]) -> str:
+    """A label table as CSV. `method` is the arm's whole name.
 
     An arm's facts stand in the first row of each prompt and attribute, and so survive a filter.
     """
@@ -314,8 +313,4 @@ def table_cells(labels: pd.DataFrame, facts: Mapping[str, ArmFacts]) -> list[dic
     rows[FACTS] = mapped(rows.method, lambda arm: cells.get(arm, "")).where(is_first, "")
     for name in ("seed", "level"):
         rows[name] = rows[name].astype(object).where(rows[name] != NO_NUMBER, None)
-    return rows.to_dict("records")
-
-
-def table_text(labels: pd.DataFrame, facts: Mapping[str, ArmFacts]) -> str:
-    return csv_text(COLUMNS, table_cells(labels, facts))
+    return csv_text(COLUMNS, rows.to_dict("records"))

@@ -253,10 +253,8 @@ def with_folder_arms(rows: pd.DataFrame, sheets: Sequence[Sheet]) -> pd.DataFram
         return rows
     groups = pd.Series(group_numbers(images, ["model", "method", "prompt"]))
     columns = (cells.unique() for sheet in sheets for _, cells in sheet.cells.items())
-    repeated, table = (
-        [_keys(cells) for cells in columns if len(cells) <= _MOST_ARMS],
-        sheets[0].path,
-    )
+    repeated = [_keys(cells) for cells in columns if len(cells) <= _MOST_ARMS]
+    table = sheets[0].path
     levels = [level for level in _levels(images.image) if _keys(level.unique()) not in repeated]
     has_methods = images.method.nunique() > 1
     if has_methods:
@@ -348,3 +346,8 @@ def locate(cells: Iterable[str], names: Collection[str], table: Path) -> dict[st
         whole = [name for name, start in within[cell] if not start]
         found[cell] = whole or [name for name, _ in within[cell]] or list(around)[:1]
     return found
+
+
+def as_located(cells: pd.Series, found: Mapping[str, Sequence[str]]) -> pd.Series:
+    """Each cell as the one image that `locate` found for it, or else as it is."""
+    return mapped(cells, lambda cell: found[cell][0] if len(found[cell]) == 1 else cell)

@@ -16,7 +16,7 @@ from fairbench.console import note
 from fairbench.errors import InputError, NeedsFlags
 from fairbench.prompts.files import cluster_of
 from fairbench.records import NO_NUMBER
-from fairbench.stats.frames import mapped
+from fairbench.stats.frames import mapped, unknown
 from fairbench.store import limits
 from fairbench.store.cells import Columns, Row, canonical, parse_whole
 from fairbench.store.columns import STATED, SYNONYMS, aliases, arm_key
@@ -176,8 +176,8 @@ def image_columns(sheet: Sheet) -> pd.DataFrame:
     if any(len(text) > limits.PROMPT_CHARACTERS for text in rows.prompt.unique()):
         where = sheet.first(rows.prompt.map(len) > limits.PROMPT_CHARACTERS)
         raise InputError(f"{where}: the prompt is over {limits.PROMPT_CHARACTERS:,} characters.")
-    for name, empty in (("cluster", ""), ("level", NO_NUMBER), ("variant", "")):
-        given = rows.loc[(rows[name] != empty) & (rows.prompt != ""), ["prompt", name]]
+    for name in ("cluster", "level", "variant"):
+        given = rows.loc[(rows[name] != unknown(name)) & (rows.prompt != ""), ["prompt", name]]
         if (second := given.drop_duplicates().duplicated("prompt")).any():
             text = rows.prompt[second.idxmax()]
             raise InputError(

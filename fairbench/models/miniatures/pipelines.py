@@ -33,6 +33,9 @@ _CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + TEXT + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 ).replace("TEXT", _TEXT)
+_ROPE = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
+# Runs know a miniature by its files, so no other family's system prompt may join the vocabulary.
+_IN_VOCABULARY = ("qwenimage", "sana", "sana_sprint", "lumina2", "flux2", "sd")
 _MISTRAL = (
     "<s>{% for m in messages %}{% if m.role == 'system' %}[SYSTEM_PROMPT]{{ TEXT }}[/SYSTEM_PROMPT]"
     "{% elif m.role == 'user' %}[INST]{{ TEXT }}[/INST]{% else %}{{ TEXT }}</s>{% endif %}"
@@ -45,12 +48,11 @@ def _qwen_vl(layers: int = 2) -> dict[str, Any]:
     special += ["<|image_pad|>", "<|video_pad|>"]
     tokenizer = _byte_tokenizer(special, eos_token="<|im_end|>", chat_template=_CHATML)
     start, end, image, video = tokenizer.convert_tokens_to_ids(special[2:])
-    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
     config = transformers.Qwen2_5_VLConfig(
         text_config={
             **_DECODER,
             **_token_ids(tokenizer),
-            "rope_parameters": rope,
+            "rope_parameters": dict(_ROPE),
             "num_hidden_layers": layers,
         },
         vision_config={
@@ -102,10 +104,14 @@ def build_qwenimage(folder: Path) -> None:
 
 def build_qwenimage21(folder: Path) -> None:
     tokenizer = _qwen_vl()["tokenizer"]
-    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
     config = transformers.Qwen3VLConfig(
-        text_config={**_DECODER, **_token_ids(tokenizer), "head_dim": 16, "rope_parameters": rope},
+        text_config={
+            **_DECODER,
+            **_token_ids(tokenizer),
+            "head_dim": 16,
+            "rope_parameters": dict(_ROPE),
+        },
         vision_config={**vision, "out_hidden_size": _WIDTH, "deepstack_visual_indexes": []},
     )
     sizes = {"num_layers": 2, "attention_head_dim": 16, "num_attention_heads": 2}
@@ -352,8 +358,7 @@ def _merges() -> list[tuple[str, str]]:
     Qwen-Image's default opening then takes 34 tokens, the count that its pipeline assumes.
     """
     texts = (DATA / "prompts_occupations_rewrite.txt").read_text(encoding="utf-8").splitlines()
-    # Runs know a miniature by its files, so later families add no words.
-    texts += [family.default_system or "" for family in list(FAMILIES.values())[:6]]
+    texts += [FAMILIES[name].default_system or "" for name in _IN_VOCABULARY]
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = trainers.BpeTrainer(vocab_size=20_000, initial_alphabet=_BYTES, show_progress=False)
